@@ -1,0 +1,61 @@
+"""Turn a job's command and its placeholders' values into an argument list."""
+
+from __future__ import annotations
+
+import re
+import shutil
+
+PATHS = ("input_path", "output_path", "checkpoint_path", "saved_model_path", "log_dir")
+PLACEHOLDERS = (*PATHS, "job_name", "task_index", "ps_hosts", "worker_hosts")
+
+_PLACEHOLDER = re.compile("%(" + "|".join(PLACEHOLDERS) + ")%")
+_TOKEN = re.compile(_PLACEHOLDER.pattern + r"|\$\(|.", re.DOTALL)
+_PLAIN = re.compile(r"[A-Za-z0-9_@+=:,./-]+")
+
+
+def variable(placeholder: str) -> str:
+    return "TFSUB_" + placeholder.upper()
+
+
+def fill(text: str, values: dict[str, str]) -> str:
+    return _PLACEHOLDER.sub(lambda match: values.get(match.group(1), ""), text)
+
+
+def arguments(command: str | list[str], values: dict[str, str]) -> list[str]:
+    """What to execute. A shell line reads some values from their `variable`s, which the caller must set."""
+    if not isinstance(command, str):
+        return [fill(argument, values) for argument in command]
+    bash = shutil.which("bash")
+    # Without these options `python train.py | tee log` and `python train.py; echo done` would hide a crash.
+    shell = [bash, "-e", "-o", "pipefail"] if bash else ["/bin/sh", "-e"]
+    return [*shell, "-c", _shell_line(command, values)]
+
+
+def _shell_line(line: str, values: dict[str, str]) -> str:
+    """Put the values in so that each stays one piece of text, however the author quoted its placeholder."""
+    pieces: list[str] = []
+    quotes = [""]  # the open quote at each depth of $( )
+    escaped = False
+    for match in _TOKEN.finditer(line):
+        token, name, quote = match.group(), match.group(1), quotes[-1]
+        if name:
+            value = values.get(name, "")
+            # A value that needs quoting is never parsed by the shell at all: it comes from a variable.
+            reference = "${" + variable(name) + "}"
+            token = {"": f'"{reference}"', '"': reference, "'": f"'\"{reference}\"'"}[quote]
+            token = value if _PLAIN.fullmatch(value) else token
+            if escaped:
+                pieces.pop()
+        elif escaped:
+            pass
+        elif token == quote:
+            quotes[-1] = ""
+        elif token in ("'", '"') and not quote:
+            quotes[-1] = token
+        elif token in ("$(", "(") and quote != "'" and (token == "$(" or not quote):
+            quotes.append("")
+        elif token == ")" and not quote and len(quotes) > 1:
+            quotes.pop()
+        escaped = token == "\\" and not escaped and quote != "'"
+        pieces.append(token)
+    return "".join(pieces)

@@ -1,0 +1,140 @@
+"""What the supervisor and the agents tell each other: the plan going in, and a report per replica coming out."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any
+
+from .store import Store, join
+
+FORMAT_VERSION = 1
+
+# A report's `stage`.
+PREPARING, MEETING, RUNNING, ENDED = "preparing", "meeting", "running", "ended"
+
+# A report's `reason`, when the agent and not the command ended the replica.
+RELEASED = "released"  # its work was done once the replicas that it awaits had ended well
+STOPPED = "stopped"  # the agent was told to stop
+PEER_FAILED = "peer_failed"
+OUT_OF_MEMORY = "out_of_memory"
+EXPIRED = "expired"
+AGENT_FAILED = "agent_failed"  # the agent's own work failed; `message` says how
+
+
+class AgentError(Exception):
+    """A fault whose message is fit to show to the DAG's author."""
+
+
+@dataclass(frozen=True)
+class RolePlan:
+    replicas: int
+    command: str | list[str]
+    env: dict[str, str]
+    memory_mb: int
+    # Servers and evaluators never exit, so they are released `grace` seconds after these roles have ended well.
+    awaits: list[str] = field(default_factory=list)
+    grace: float = 0
+
+
+@dataclass(frozen=True)
+class PathPlan:
+    uri: str
+    staged: bool  # the script gets a local folder, and the agent copies to or from `uri`
+
+
+@dataclass(frozen=True)
+class ServerPlan:
+    kind: str  # auto, builtin or tensorflow_serving
+    builtin: str  # URI of the built-in server's zipapp
+    host: str
+    ports: list[int]  # per replica; 0 takes a free one
+
+
+@dataclass(frozen=True)
+class Plan:
+    folder: str
+    roles: dict[str, RolePlan]
+    shared: bool  # replicas can open `folder` as ordinary files
+    enforce_memory: bool = False
+    code: str | None = None
+    environment: str | None = None
+    packages: str | None = None
+    packages_alone: bool = False  # `packages` replace the base environment instead of lying over it
+    server: ServerPlan | None = None
+    attempt: int = 1
+    created: float = 0
+    tf_config: bool = True
+    paths: dict[str, PathPlan] = field(default_factory=dict)
+    snapshots: str | None = None
+    startup_timeout: float = 600
+    lifetime: float | None = None
+    format_version: int = FORMAT_VERSION
+
+    @property
+    def replicas(self) -> list[str]:
+        return self.replicas_of(list(self.roles))
+
+    def replicas_of(self, roles: list[str]) -> list[str]:
+        return [f"{role}-{index}" for role in roles for index in range(self.roles[role].replicas)]
+
+    @property
+    def leader(self) -> str:
+        return "chief-0" if "chief" in self.roles else self.replicas[0]
+
+    def to_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Plan:
+        nested = {
+            "roles": {name: RolePlan(**role) for name, role in data["roles"].items()},
+            "paths": {name: PathPlan(**path) for name, path in data["paths"].items()},
+            "server": data["server"] and ServerPlan(**data["server"]),
+        }
+        return cls(**{**data, **nested})
+
+
+@dataclass
+class Report:
+    stage: str = PREPARING
+    host: str = ""
+    port: int = 0
+    pid: int | None = None
+    heartbeat: float = 0
+    ended_at: float | None = None
+    exit_code: int | None = None  # the command's; negative for a signal
+    reason: str | None = None
+    message: str = ""
+    agent_memory_mb: float | None = None  # the agent's own peak
+    # Services only.
+    server: str | None = None
+    version: int | None = None
+    answered: str | None = None  # the last rollout request that this replica has acted on
+    format_version: int = FORMAT_VERSION
+
+    @property
+    def ended_well(self) -> bool:
+        return self.stage == ENDED and (self.reason == RELEASED or (self.reason is None and self.exit_code == 0))
+
+
+class Folder:
+    """The files of one attempt of a job, or one launch of a service."""
+
+    def __init__(self, store: Store, uri: str) -> None:
+        self.store = store
+        self.uri = uri
+        self.plan = join(uri, "plan.json")
+        self.cluster = join(uri, "cluster.json")
+        self.failed = join(uri, "failed")
+        self.desired = join(uri, "desired.json")
+
+    def log(self, replica: str) -> str:
+        return join(self.uri, "logs", f"{replica}.log")
+
+    def report(self, replica: str) -> str:
+        return join(self.uri, "replicas", f"{replica}.json")
+
+    def read_report(self, replica: str) -> Report | None:
+        data = self.store.read_json(self.report(replica))
+        return None if data is None else Report(**data)

@@ -1,0 +1,194 @@
+"""The life of one replica of a job."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import os
+import threading
+import time
+from typing import Any
+
+from . import command, meeting, runtime, snapshots
+from .base import HEARTBEAT_SECONDS, Agent, Every, Halt
+from .plan import ENDED, EXPIRED, MEETING, PEER_FAILED, RELEASED, RUNNING, STOPPED, Plan
+from .process import Command
+from .staging import Paths
+from .store import join, open_store, scheme_of
+
+# The supervisor stops a failed job. Agents do so themselves only after this long, for when nobody is watching.
+PEER_FAILURE_SECONDS = 20.0
+# Their own time limits are this much later than the supervisor's, for the same reason.
+BACKSTOP_SECONDS = 30.0
+
+
+class Replica(Agent):
+    def __init__(self, plan: Plan, role: str, index: int) -> None:
+        super().__init__(plan, role, index)
+        self._paths = Paths(plan, self.name, self.work)
+        self._began = time.monotonic()
+        self._awaited = plan.replicas_of(plan.roles[role].awaits)
+        self._release_at: float | None = None
+        self._give_up_at: float | None = None
+        self._heartbeat_due, self._peers_due = Every(HEARTBEAT_SECONDS), Every(0.25 if plan.shared else 2)
+        self._ended = threading.Event()
+        self._copier = threading.Thread(target=self._keep_copying, daemon=True)
+        self._snapshots: snapshots.Snapshots | None = None
+        self._followed: str | None = None
+
+    def run(self) -> int:
+        # A cluster may start a finished replica again, as YARN does after it loses its application master.
+        first = json.dumps(dataclasses.asdict(self.report)).encode()
+        if not self.store.create(self.folder.report(self.name), first):
+            earlier = self.folder.read_report(self.name)
+            print(f"{self.name} has been started before in this attempt, and does not run twice.")
+            return 0 if earlier and earlier.ended_well else 1
+        return super().run()
+
+    def work_until_done(self) -> None:
+        where = runtime.prepare(self.plan, self.store, self.work)
+        self._paths.prepare()
+        with meeting.hold_port() as held:
+            self.tell(stage=MEETING, port=held.getsockname()[1])
+            addresses = self._meet()
+            values = {
+                **self._paths.local,
+                "job_name": self.role,
+                "task_index": str(self.index),
+                "ps_hosts": ",".join(addresses.get("ps", [])),
+                "worker_hosts": ",".join(addresses.get("worker", [])),
+            }
+            role = self.plan.roles[self.role]
+            env = {name: value for name, value in where.env.items() if name != "TF_CONFIG"}
+            env.update({name: command.fill(value, values) for name, value in role.env.items()})
+            env.update({command.variable(name): values.get(name, "") for name in command.PLACEHOLDERS})
+            env["TFSUB_ATTEMPT"] = str(self.plan.attempt)
+            if self.plan.tf_config:
+                env.update(meeting.tensorflow_env(addresses, self.role, self.index, env))
+            self.check()
+            self.command = Command(command.arguments(role.command, values), where.cwd, env, self.log)
+            self.tell(stage=RUNNING, pid=self.command.pid)
+            self._copier.start()
+            while self.command.poll() is None:
+                self._pause()
+            if self._told_to_stop:
+                raise Halt(STOPPED)
+
+    def wind_up(self) -> None:
+        self._ended.set()
+        well = dataclasses.replace(self.report, stage=ENDED).ended_well
+        if not well:
+            self.store.create(self.folder.failed, self.name.encode())
+        if self._copier.ident is None:
+            return
+        self._copier.join()
+        if self._snapshots:
+            with contextlib.suppress(OSError):
+                self._snapshots.take(lambda _: False, exited_well=well)
+        self._paths.send_logs()
+        if well:
+            self._paths.send_results()
+
+    def _meet(self) -> dict[str, list[str]]:
+        """Everyone waits for the leader's word, which also names the one snapshot that all of them resume from."""
+        plan, leads = self.plan, self.name == self.plan.leader
+        if leads:
+            snapshot = plan.snapshots and snapshots.newest(self.store, plan.snapshots, range(1, plan.attempt))
+            self._restore(snapshot)
+            if snapshot:
+                self.say(f"restored the last whole checkpoint of attempt {snapshot.split('/')[-2]}")
+            addresses = meeting.gather_addresses(plan, self.folder, self._pause)
+            self.store.write_json(self.folder.cluster, {"addresses": addresses, "snapshot": snapshot})
+            return addresses
+        cluster: dict[str, Any] = meeting.await_cluster(self.folder, self._pause)
+        if self._own_checkpoints:
+            self._restore(cluster["snapshot"])
+        return dict(cluster["addresses"])
+
+    @property
+    def _own_checkpoints(self) -> bool:
+        return "checkpoint_path" in self.plan.paths and self.plan.paths["checkpoint_path"].staged
+
+    def _restore(self, snapshot: str | None) -> None:
+        folder = self._paths.local.get("checkpoint_path")
+        if not folder or not self.plan.snapshots or scheme_of(folder) != "file":
+            return
+        if self._own_checkpoints and not snapshot:
+            # The user's own checkpoint_path may hold something to start from.
+            uri = self.plan.paths["checkpoint_path"].uri
+            open_store(uri).download_tree(uri, folder)
+            for parent, _, names in os.walk(folder):
+                for name in names:
+                    os.utime(os.path.join(parent, name), (self.plan.created - 1,) * 2)
+        if snapshot or self._own_checkpoints or self.plan.attempt > 1:
+            snapshots.restore(self.store, snapshot, folder, self.plan.created)
+        if self.name == self.plan.leader:
+            uri = join(self.plan.snapshots, str(self.plan.attempt))
+            self._snapshots = snapshots.Snapshots(self.store, uri, folder, self.plan.created)
+
+    def _pause(self) -> None:
+        time.sleep(0.02)
+        self.check()
+        now, plan = time.monotonic(), self.plan
+        limit = plan.lifetime if self.command else plan.startup_timeout
+        if limit is not None and now - self._began > limit + BACKSTOP_SECONDS:
+            raise Halt(EXPIRED, "The job ran out of time." if self.command else "The other replicas never came.")
+        # Training goes on through a storage fault.
+        with contextlib.suppress(OSError):
+            if self._heartbeat_due:
+                self.tell()
+            if self._peers_due:
+                self.ship_log()
+                self._look_at_peers(now)
+        if self._give_up_at is not None and now >= self._give_up_at:
+            raise Halt(PEER_FAILED)
+        if self._release_at is not None and now >= self._release_at:
+            waited = plan.roles[self.role].grace
+            cut_off = (
+                f"Stopped {waited:g} s after training ended (evaluator_grace)." if self.role == "evaluator" else ""
+            )
+            raise Halt(RELEASED, cut_off)
+
+    def _look_at_peers(self, now: float) -> None:
+        if self._give_up_at is None and self.store.stat(self.folder.failed):
+            self._give_up_at = now + PEER_FAILURE_SECONDS
+        while self._awaited and self.command:
+            report = self.folder.read_report(self._awaited[-1])
+            if not (report and report.ended_well):
+                return
+            self._awaited.pop()
+            if not self._awaited:
+                self._release_at = now + self.plan.roles[self.role].grace
+
+    def _keep_copying(self) -> None:
+        logs_due, wait, complained = Every(10), 0.5, ""
+        while not self._ended.wait(wait):
+            began = time.monotonic()
+            try:
+                if self._snapshots:
+                    self._snapshots.take(self._lives_on)
+                elif self.role == "evaluator" and self._own_checkpoints:
+                    self._follow()
+                if logs_due:
+                    self._paths.send_logs()
+            except Exception as error:
+                if type(error).__name__ != complained:
+                    complained = type(error).__name__
+                    self.say(f"could not copy checkpoints or logs, and will keep trying: {error}")
+            # Copying takes at most half of the time.
+            wait = max(0.5, time.monotonic() - began - snapshots.OUTLIVE_SECONDS)
+
+    def _lives_on(self, seconds: float) -> bool:
+        if not self._ended.wait(seconds):
+            return self.command is not None and self.command.exit_code in (None, 0)
+        return self.report.reason is None and self.report.exit_code == 0
+
+    def _follow(self) -> None:
+        attempt = self.plan.attempt
+        snapshot = self.plan.snapshots and snapshots.newest(
+            self.store, self.plan.snapshots, range(attempt, attempt + 1)
+        )
+        if snapshot and snapshot != self._followed:
+            snapshots.follow(self.store, snapshot, self._paths.local["checkpoint_path"])
+            self._followed = snapshot
