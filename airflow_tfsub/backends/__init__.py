@@ -1,0 +1,1 @@
+"""One contract for running replicas, and its implementations."""

@@ -1,0 +1,124 @@
+"""What every backend does. Backends start agents and report what they see; they decide nothing."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any, ClassVar
+
+from airflow_tfsub.spec.resources import Resources
+
+
+@dataclass(frozen=True)
+class RoleLaunch:
+    replicas: int
+    resources: Resources
+    image: str | None = None
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One attempt of a job, or one service. Each replica runs `PYTHON agent plan ROLE INDEX` in an empty folder.
+
+    The user's command and variables are in the plan, out of reach of a cluster's quoting and of its users' eyes.
+    """
+
+    name: str  # at most 30 characters of [a-z0-9-], and never used again
+    roles: Mapping[str, RoleLaunch]
+    agent: str
+    plan: str
+    bundles: tuple[str, ...] = ()  # what the agent will read, for a cluster that can cache files on its nodes
+    python: str | None = None
+    service: bool = False  # a service's replicas are started again when they exit; a job's never are
+    labels: Mapping[str, str] = field(default_factory=dict)
+    lifetime: float | None = None
+    queue: str | None = None
+    scheduler: str | None = None
+    gang: bool = False
+
+
+class State(StrEnum):
+    MISSING = "missing"
+    QUEUED = "queued"
+    RUNNING = "running"
+    ENDED = "ended"  # no process of it is left; whether it ended well is not for a backend to say
+
+
+@dataclass(frozen=True)
+class ReplicaStatus:
+    state: State
+    host: str | None = None
+    exit_code: int | None = None  # the agent's; negative for a signal
+    reason: str | None = None
+    out_of_memory: bool = False
+
+
+@dataclass(frozen=True)
+class Observation:
+    state: State
+    replicas: Mapping[str, ReplicaStatus] = field(default_factory=dict)  # by "worker-0"; may be incomplete
+    reason: str | None = None  # why it waits, or what ended it
+    cancelled: bool = False
+
+    @property
+    def gone(self) -> bool:
+        return self.state in (State.MISSING, State.ENDED)
+
+
+@dataclass(frozen=True)
+class BaseEnvironment:
+    """The Python that replicas start from."""
+
+    python_version: str  # as in "3.11"
+    platform: str  # as uv names it: "x86_64-manylinux_2_28"
+    packages: Mapping[str, str]  # version by normalized name
+
+
+class Backend(ABC):
+    """A call that cannot reach the cluster raises Unavailable. Every call may safely be repeated."""
+
+    poll_interval: ClassVar[float]
+    # Replicas share one machine, so they need different ports and nothing else holds them to their memory.
+    one_machine: ClassVar[bool] = False
+    service_host: ClassVar[str] = "0.0.0.0"
+    enforce_memory: bool = False
+
+    @abstractmethod
+    def render(self, launch: Launch) -> dict[str, Any]:
+        """The exact request that `submit` sends, as JSON. It touches nothing."""
+
+    @abstractmethod
+    def submit(self, launch: Launch) -> None:
+        """Start it, unless one of that name is there already."""
+
+    @abstractmethod
+    def observe(self, name: str) -> Observation: ...
+
+    @abstractmethod
+    def logs(self, name: str, replica: str) -> str:
+        """The end of the agent's own output, which tells why one never reported."""
+
+    @abstractmethod
+    def cancel(self, name: str) -> None:
+        """Begin to stop it. `observe` tells when it is gone."""
+
+    @abstractmethod
+    def remove(self, name: str) -> None:
+        """Drop what is left of one that is gone."""
+
+    @abstractmethod
+    def launches(self) -> dict[str, Mapping[str, str]]:
+        """The labels of everything submitted and not removed, by name."""
+
+    @abstractmethod
+    def probe(self, python: str | None, image: str | None) -> BaseEnvironment: ...
+
+    @abstractmethod
+    def sees(self, uri: str) -> bool:
+        """Whether every replica can open this as an ordinary path, the same one."""
+
+    def unhonoured(self, launch: Launch) -> list[str]:
+        """A sentence for each setting that has no effect here."""
+        return []

@@ -1,0 +1,1 @@
+"""Code, packages and programs, packed once and stored by content hash."""

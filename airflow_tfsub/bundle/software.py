@@ -1,0 +1,60 @@
+"""Everything that the replicas of one job or service need from the shelf."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from airflow_tfsub.backends.contract import Backend
+from airflow_tfsub.bundle.environment import pack_environment
+from airflow_tfsub.bundle.packages import TENSORFLOWS, pack_packages, tensorflow_in
+from airflow_tfsub.bundle.programs import pack_program
+from airflow_tfsub.bundle.requirements import read_requirements
+from airflow_tfsub.bundle.shelf import Shelf
+from airflow_tfsub.errors import SpecError
+from airflow_tfsub.spec.software import Software
+
+
+@dataclass(frozen=True)
+class Bundles:
+    agent: str
+    code: str | None = None
+    environment: str | None = None
+    packages: str | None = None
+    packages_alone: bool = False
+
+    @property
+    def uris(self) -> tuple[str, ...]:
+        return tuple(uri for uri in (self.code, self.environment, self.packages) if uri)
+
+
+def pack_software(
+    shelf: Shelf, backend: Backend, spec: Software, folders: Sequence[str], legacy_keras: bool = False
+) -> Bundles:
+    """Relative paths in the requirements start at one of `folders`."""
+    wanted = read_requirements(spec.requirements, folders)
+    environment, version, held = pack_environment(shelf, spec.environment) if spec.environment else (None, None, {})
+    bundles = Bundles(pack_program(shelf, "agent"), environment=environment)
+    if not wanted.lines and not legacy_keras:
+        return bundles
+    if shelf.dry:
+        return dataclasses.replace(bundles, packages=shelf.uri("resolved-at-submit.zip") if wanted.lines else None)
+    base = backend.probe(spec.python, spec.image)
+    if environment:
+        base = dataclasses.replace(base, python_version=version or base.python_version, packages=held)
+    if legacy_keras and "tf-keras" not in wanted.names:
+        tensorflow = tensorflow_in(base)
+        if not wanted.names.isdisjoint(TENSORFLOWS):
+            wanted.add("tf-keras")
+        elif not tensorflow:
+            raise SpecError('legacy_keras: the job\'s Python has no TensorFlow. Add "tensorflow" to requirements.')
+        else:
+            major, minor = (int(part) for part in tensorflow[1].split(".")[:2])
+            # Before 2.16, tf.keras is the legacy Keras already.
+            if (major, minor) >= (2, 16) and (wanted.lines or "tf-keras" not in base.packages):
+                wanted.add(f"tf-keras=={major}.{minor}.*")
+    if not wanted.lines:
+        return bundles
+    packages, alone = pack_packages(shelf, wanted, base)
+    return dataclasses.replace(bundles, packages=packages, packages_alone=alone)

@@ -1,0 +1,80 @@
+"""The base of every spec: frozen, strict about keys, and with errors that name the field."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from airflow_tfsub.errors import SpecError
+from airflow_tfsub.spec.values import shown, suggestion
+
+
+class _Later:
+    def __repr__(self) -> str:
+        return "LATER"
+
+
+# Stands for a value that a template or another task will supply.
+LATER = _Later()
+
+
+def is_known(value: object) -> bool:
+    if isinstance(value, Mapping):
+        return all(map(is_known, value.values()))
+    if isinstance(value, list | tuple):
+        return all(map(is_known, value))
+    return value is not LATER
+
+
+def refuse_unknown_keys(keys: Iterable[object], known: Iterable[str]) -> None:
+    choices = set(known)
+    for key in keys:
+        if key not in choices:
+            raise SpecError(f"{shown(key)} is not a known key. {suggestion(str(key), choices)}")
+
+
+class Spec(BaseModel):
+    # Validators are built at first use, which keeps the import cheap.
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _only_given_values(cls, data: Any) -> Any:
+        data = cls.expand_shorthand(data)
+        if isinstance(data, cls):
+            return data
+        if not isinstance(data, Mapping):
+            raise ValueError(f"needs a dict, not {shown(data)}.")
+        refuse_unknown_keys(data, cls.model_fields)
+        return {key: _known_part(key, value) for key, value in data.items() if _is_given(value)}
+
+    @classmethod
+    def expand_shorthand(cls, data: Any) -> Any:
+        return data
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        """Check each field. One that is None or LATER takes its default."""
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            raise SpecError("\n".join(map(_explain, error.errors()))) from None
+
+
+def _is_given(value: object) -> bool:
+    return value is not None and (isinstance(value, Mapping) or is_known(value))
+
+
+def _known_part(key: str, value: object) -> object:
+    """A role keeps its LATER values, so that its keys are still checked."""
+    if key in ("env", "require") and isinstance(value, Mapping):
+        return {name: content for name, content in value.items() if is_known(content)}
+    return None if key == "resources" and not is_known(value) else value
+
+
+def _explain(error: Any) -> str:
+    problem = str(error["ctx"]["error"]) if error["type"] == "value_error" else f"{error['msg']}."
+    field = ".".join(map(str, error["loc"]))
+    return f"{field}: {problem}" if field else problem

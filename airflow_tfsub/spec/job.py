@@ -1,0 +1,148 @@
+"""A training or data preparation job, as its author describes it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, PlainValidator
+
+from airflow_tfsub.agent.command import PATHS
+from airflow_tfsub.agent.store import scheme_of
+from airflow_tfsub.errors import SpecError
+from airflow_tfsub.spec import commands, values
+from airflow_tfsub.spec.base import Spec, is_known
+from airflow_tfsub.spec.commands import Command
+from airflow_tfsub.spec.resources import Resources, ResourcesField
+from airflow_tfsub.spec.software import Flag, Seconds, Software, Text, Variables, absolute
+
+# From the argument to TensorFlow's name for the role. The first one present leads.
+ROLES = {"chief": "chief", "workers": "worker", "ps": "ps", "evaluator": "evaluator"}
+
+CommandField = Annotated[Command, PlainValidator(commands.parse_command)]
+
+
+class RoleSpec(Spec):
+    replicas: Annotated[int, BeforeValidator(values.whole(0, values.MAX_REPLICAS))] = 1
+    command: CommandField | None = None
+    resources: ResourcesField | None = None
+    image: Text | None = None
+    env: Variables = {}
+
+    @classmethod
+    def expand_shorthand(cls, data: Any) -> Any:
+        if isinstance(data, Mapping | cls):
+            return data
+        switch = isinstance(data, bool) or str(data).lower() in ("true", "false")
+        return {"replicas": values.whole(0, values.MAX_REPLICAS)(int(values.flag(data)) if switch else data)}
+
+
+@dataclass(frozen=True)
+class Role:
+    """A role with the job's defaults filled in."""
+
+    replicas: int
+    command: Command
+    resources: Resources
+    image: str | None
+    env: dict[str, str]
+
+
+class JobSpec(Software):
+    code: Text | None = None
+    command: CommandField | None = None
+    resources: ResourcesField | None = None
+    workers: RoleSpec | None = None
+    ps: RoleSpec | None = None
+    chief: RoleSpec | None = None
+    evaluator: RoleSpec | None = None
+    input_path: Annotated[str, BeforeValidator(values.location("output_path", "uri"))] | None = None
+    output_path: Text | None = None
+    checkpoint_path: Text | None = None
+    saved_model_path: Text | None = None
+    log_dir: Text | None = None
+    staging: Annotated[str, BeforeValidator(values.choice("auto", "copy", "direct"))] = "auto"
+    legacy_keras: Flag = False
+    max_restarts: Annotated[int, BeforeValidator(values.whole(0, 1000))] = 0
+    evaluator_grace: Annotated[float, BeforeValidator(values.pause)] = 60
+    queue: Text | None = None
+    scheduler: Text | None = None
+    gang: Flag = False
+    queue_timeout: Seconds | None = None
+    startup_timeout: Seconds | None = None
+    timeout: Seconds | None = None
+
+    def given_roles(self) -> dict[str, RoleSpec]:
+        """The roles that have replicas, by argument name. A job that names neither chief nor workers has one worker."""
+        given = {argument: getattr(self, argument) for argument in ROLES}
+        if given["workers"] is None and not (self.chief and self.chief.replicas):
+            given["workers"] = RoleSpec()
+        return {argument: role for argument, role in given.items() if role and role.replicas}
+
+    def roles(self) -> dict[str, Role]:
+        """By TensorFlow's names, the leading role first."""
+        filled = {}
+        for argument, role in self.given_roles().items():
+            command, resources = role.command or self.command, role.resources or self.resources
+            if not command:
+                raise SpecError('command: it is missing. Write, for example, command="python train.py".')
+            if not resources:
+                raise SpecError(
+                    f"resources: none are given for {argument}. Write what one replica needs, for example "
+                    'resources="memory=4G,vcores=2".'
+                )
+            env = {**self.env, **role.env}
+            filled[ROLES[argument]] = Role(role.replicas, command, resources, role.image or self.image, env)
+        return filled
+
+
+def parse_job(given: Mapping[str, Any], folder: str | None) -> JobSpec:
+    """Check a whole job. Rules that depend on a LATER value are left for when it is known.
+
+    Relative paths start at `folder`. Without one they stay relative and are not looked for.
+    """
+    spec = JobSpec.parse(given)
+
+    def known(*fields: str) -> bool:
+        return all(is_known(given.get(field)) for field in fields)
+
+    _check_counts(spec, known("workers", "chief"))
+    if known("command", "resources", *ROLES):
+        spec.roles()
+    elif known("resources", *ROLES):
+        spec.model_copy(update={"command": "later"}).roles()
+    for field, command in _commands(spec).items():
+        if commands.uses(command, "input_path") and not spec.input_path and known("input_path"):
+            raise SpecError(f"input_path: {field} uses %input_path%, but there is none. Pass input_path=.")
+        script = commands.script_of(command)
+        has_image = spec.image or any(role.image for role in spec.given_roles().values())
+        if script and not spec.code and not has_image and known("code", "image"):
+            raise SpecError(f"code: it is missing, and {field} runs {script}. Pass the folder or file that holds it.")
+    if folder is None:
+        return spec
+    located = ("code", "environment", *PATHS)
+    spec = spec.model_copy(update={f: absolute(getattr(spec, f), folder) for f in located if getattr(spec, f)})
+    for field in ("code", "environment"):
+        path = getattr(spec, field)
+        if path and scheme_of(path) == "file" and not os.path.exists(path):
+            raise SpecError(f"{field}: {path} does not exist. A relative path starts at {os.path.abspath(folder)}.")
+    return spec
+
+
+def _check_counts(spec: JobSpec, leaders_known: bool) -> None:
+    roles = spec.given_roles()
+    for argument in ("chief", "evaluator"):
+        if argument in roles and roles[argument].replicas > 1:
+            raise SpecError(
+                f"{argument}: a job has at most one, not {roles[argument].replicas}. Write {argument}=1, and "
+                "scale with workers=."
+            )
+    if leaders_known and "chief" not in roles and "workers" not in roles:
+        raise SpecError("workers: a job needs a chief or at least one worker. Write workers=1.")
+
+
+def _commands(spec: JobSpec) -> dict[str, Command]:
+    found = {f"{argument}.command": role.command for argument, role in spec.given_roles().items() if role.command}
+    return {"command": spec.command, **found} if spec.command else found

@@ -1,0 +1,130 @@
+"""Read a job file: YAML or JSON with TFTrainOperator's arguments as keys."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import yaml
+
+from airflow_tfsub.agent.command import PATHS
+from airflow_tfsub.errors import SpecError
+from airflow_tfsub.spec.base import refuse_unknown_keys
+from airflow_tfsub.spec.job import JobSpec, parse_job
+from airflow_tfsub.spec.software import absolute
+
+MAX_BYTES = 1 << 20
+MAX_VALUES = 100_000  # after aliases are expanded
+MAX_DEPTH = 20
+
+
+def load_job(path: str, overrides: Mapping[str, Any] | None = None, folder: str = ".") -> tuple[JobSpec, str]:
+    """The job, and the folder at which its requirements' paths start.
+
+    Paths in the file start at its own folder, and those in `overrides` at `folder`.
+    """
+    own_folder = os.path.dirname(os.path.abspath(path))
+    given = {key: value for key, value in (overrides or {}).items() if value is not None}
+    stored, lines = _read(path)
+    for field in ("code", "environment", *PATHS):
+        if isinstance(given.get(field), str):
+            given[field] = absolute(given[field], folder)
+    try:
+        spec = parse_job({**stored, **given}, own_folder)
+    except SpecError as error:
+        messages = []
+        for message in str(error).splitlines():
+            field = message.partition(":")[0].partition(".")[0]
+            place = f"{path}, line {lines[field]}" if field in lines else path
+            messages.append(message if field in given else f"{place}: {message}")
+        raise SpecError("\n".join(messages)) from None
+    return spec, folder if "requirements" in given else own_folder
+
+
+def _read(path: str) -> tuple[dict[str, Any], dict[str, int]]:
+    """The file's values, and the line of each top-level key."""
+    root = _compose(path)
+    if not isinstance(root, yaml.MappingNode):
+        raise SpecError(f"{path}: a job file holds keys and values, such as `command: python train.py`.")
+    # Keys that start with "x-" or "." hold anchors for the rest, as in Compose and GitLab files.
+    found = {k: v for k, v in _Converter(path).convert(root, 0).items() if not k.startswith(("x-", "."))}
+    lines = {key.value: key.start_mark.line + 1 for key, _ in root.value}
+    for key in found:
+        try:
+            refuse_unknown_keys([key], JobSpec.model_fields)
+        except SpecError as error:
+            raise SpecError(f"{path}, line {lines.get(key, 1)}: {error}") from None
+    return found, lines
+
+
+def _compose(path: str) -> yaml.Node | None:
+    try:
+        with open(path, "rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise SpecError(f"job_file: cannot read {path}: {error.strerror}.") from None
+    if len(data) > MAX_BYTES:
+        raise SpecError(f"{path}: a job file may hold {MAX_BYTES >> 20} MB. Is this the right file?")
+    try:
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        if text.lstrip().startswith("{"):
+            # JSON may be indented with tabs and holds none in its strings; YAML forbids them.
+            text = text.replace("\t", " ")
+        documents = [node for node in yaml.compose_all(text, yaml.SafeLoader) if node.value != ""]
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise SpecError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        cure = "Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else "Check quotes and indentation."
+        raise SpecError(f"{path}, line {line}: not valid YAML: {error.problem}. {cure}") from None
+    except yaml.YAMLError:
+        raise SpecError(f"{path}: it holds control characters. Save it as plain UTF-8 text.") from None
+    except RecursionError:
+        raise SpecError(f"{path}: it is nested more than {MAX_DEPTH} deep.") from None
+    if len(documents) > 1:
+        raise SpecError(f"{path}, line {documents[1].start_mark.line + 1}: a second document. Keep one job per file.")
+    return documents[0] if documents else None
+
+
+class _Converter:
+    """Scalars stay text, so that `on`, `1.10` and `010` mean what was typed. Each field parses its own."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._count = 0
+
+    def convert(self, node: yaml.Node, depth: int) -> Any:
+        self._count += 1
+        if self._count > MAX_VALUES or depth > MAX_DEPTH:
+            raise self._error(node, f"it expands past {MAX_VALUES:,} values or {MAX_DEPTH} levels. Check its aliases.")
+        if isinstance(node, yaml.SequenceNode):
+            return [self.convert(item, depth + 1) for item in node.value]
+        if isinstance(node, yaml.MappingNode):
+            return self._mapping(node, depth)
+        if node.tag.endswith(":null"):
+            return None
+        # JSON writes a character beyond 16 bits as two escapes, which YAML leaves apart.
+        return node.value.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
+
+    def _mapping(self, node: yaml.MappingNode, depth: int) -> dict[str, Any]:
+        merged: dict[str, Any] = {}
+        own: dict[str, Any] = {}
+        for key, value in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                raise self._error(key, "a key must be plain text. Put a value that starts with { in quotes.")
+            content = self.convert(value, depth + 1)
+            if key.tag.endswith(":merge"):
+                for source in content if isinstance(content, list) else [content]:
+                    if not isinstance(source, dict):
+                        raise self._error(key, "<< needs the alias of a mapping.")
+                    merged = {**source, **merged}
+            elif key.value in own:
+                raise self._error(key, f'"{key.value}" is given twice. Keep one.')
+            else:
+                own[key.value] = content
+        return {**merged, **own}
+
+    def _error(self, node: yaml.Node, problem: str) -> SpecError:
+        return SpecError(f"{self._path}, line {node.start_mark.line + 1}: {problem}")

@@ -1,0 +1,44 @@
+"""What jobs and services both say about the software they run on."""
+
+from __future__ import annotations
+
+import os
+from typing import Annotated
+
+from pydantic import BeforeValidator, Field
+
+from airflow_tfsub.agent.store import scheme_of
+from airflow_tfsub.spec import values
+from airflow_tfsub.spec.base import Spec
+
+
+def _requirements(value: object) -> list[str]:
+    if isinstance(value, list | tuple):
+        return [values.text(line) for line in value]
+    if not isinstance(value, str | os.PathLike):
+        raise ValueError(f"needs a list or the path of a requirements file, not {values.shown(value)}.")
+    line = values.text(value)
+    return [f"-r {line}" if line.lower().endswith((".txt", ".in", ".lock")) and not line.startswith("-") else line]
+
+
+Text = Annotated[str, BeforeValidator(values.text)]
+Flag = Annotated[bool, BeforeValidator(values.flag)]
+Seconds = Annotated[float, BeforeValidator(values.seconds)]
+Variables = Annotated[dict[str, str], BeforeValidator(values.variables)]
+
+
+class Software(Spec):
+    # Left out of stored records, since a line may hold an index's password. The bundle built from them is stored.
+    requirements: Annotated[list[str], BeforeValidator(_requirements), Field(exclude=True)] = []
+    environment: Text | None = None
+    python: Text | None = None
+    image: Text | None = None
+    env: Variables = {}
+
+
+def absolute(uri: str, folder: str) -> str:
+    """A relative path starts at `folder`. URIs stay as they are, but file:// becomes a plain path."""
+    if scheme_of(uri) != "file":
+        return uri
+    path = uri[len("file://") :] if uri.lower().startswith("file://") else uri
+    return os.path.normpath(os.path.join(os.path.abspath(folder), os.path.expanduser(path)))

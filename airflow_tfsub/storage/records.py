@@ -1,0 +1,90 @@
+"""Records that several processes may change at once."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from typing import Any, ClassVar, Generic, Self, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from airflow_tfsub.agent.store import Store, join
+from airflow_tfsub.errors import FormatError
+
+
+class Stored(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+    FORMAT_VERSION: ClassVar[int] = 1
+
+    format_version: int = 1
+
+    def but(self, **changes: Any) -> Self:
+        return self.model_copy(update=changes)
+
+    def to_bytes(self) -> bytes:
+        return self.model_dump_json(indent=1).encode()
+
+    @classmethod
+    def from_bytes(cls, data: bytes, uri: str) -> Self:
+        try:
+            fields = json.loads(data)
+            version = int(fields["format_version"])
+            if version <= cls.FORMAT_VERSION:
+                return cls.model_validate(fields)
+        except (ValueError, KeyError, TypeError) as error:
+            problem = error.errors()[0]["msg"] if isinstance(error, ValidationError) else error
+            raise FormatError(f"{uri} is damaged ({problem}). Restore it, or move it away.") from None
+        raise FormatError(
+            f"{uri} has format version {version}, and this release reads up to {cls.FORMAT_VERSION}. "
+            "Upgrade airflow-tfsub."
+        )
+
+
+class Revised(Stored):
+    revision: int = 0
+
+
+R = TypeVar("R", bound=Revised)
+
+
+class Revisions(Generic[R]):
+    """A record kept as numbered files, each created only if it is not there yet.
+
+    That gives compare-and-swap on any store, with no lock that a dead process could keep.
+    """
+
+    def __init__(self, store: Store, uri: str, kind: type[R]) -> None:
+        self._store, self._uri, self._kind = store, uri, kind
+        self._newest: R | None = None
+
+    def load(self) -> R | None:
+        if self._newest and not self._store.stat(self._file(self._newest.revision + 1)):
+            return self._newest
+        names = [entry.name for entry in self._store.entries(self._uri) if entry.name.endswith(".json")]
+        if names:
+            uri = join(self._uri, names[-1])
+            self._newest = self._kind.from_bytes(self._store.read(uri), uri)
+        return self._newest
+
+    def save(self, changed: R) -> R | None:
+        """Store the next revision. None means that somebody else was first, and nothing was stored."""
+        record = changed.but(revision=changed.revision + 1)
+        # Private, because a spec's `env` may hold what its author would not show.
+        if not self._store.create(self._file(record.revision), record.to_bytes(), private=True):
+            return None
+        self._newest = record
+        return record
+
+    def update(self, change: Callable[[R], R]) -> R:
+        """Apply `change` to the newest revision, again if it has to be."""
+        while True:
+            record = self.load()
+            if record is None:
+                raise FormatError(f"The record in {self._uri} is gone.")
+            changed = change(record)
+            saved = record if changed == record else self.save(changed)
+            if saved:
+                return saved
+
+    def _file(self, revision: int) -> str:
+        return join(self._uri, f"{revision:09d}.json")

@@ -1,0 +1,19 @@
+"""Where things lie under a connection's storage root."""
+
+from __future__ import annotations
+
+from airflow_tfsub.agent.store import join
+from airflow_tfsub.storage.stores import store_for
+
+
+class Workspace:
+    def __init__(self, uri: str) -> None:
+        self.uri = uri
+        self.store = store_for(uri, "workspace")
+        self.bundles = join(uri, "bundles")
+        self.jobs = join(uri, "jobs")
+        self.models = join(uri, "models")
+        self.services = join(uri, "services")
+
+    def folders(self, uri: str) -> list[str]:
+        return [entry.name for entry in self.store.entries(uri) if entry.is_folder and not entry.name.startswith(".")]
