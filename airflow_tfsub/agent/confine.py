@@ -23,7 +23,7 @@ _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
 def main(descriptor: int, port: int, argv: list[str]) -> int:
     listener = socket.socket(fileno=descriptor)
     try:
-        _enter_namespace()
+        enter_namespace()
     except (OSError, AttributeError) as error:
         print(
             f"TensorFlow Serving listens on every interface, and this machine cannot confine it ({error}). "
@@ -36,7 +36,7 @@ def main(descriptor: int, port: int, argv: list[str]) -> int:
     return server.wait()
 
 
-def _enter_namespace() -> None:
+def enter_namespace() -> None:
     maps = {
         "setgroups": "deny",
         "uid_map": f"{os.getuid()} {os.getuid()} 1",

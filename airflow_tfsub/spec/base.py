@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
@@ -38,6 +38,8 @@ def refuse_unknown_keys(keys: Iterable[object], known: Iterable[str]) -> None:
 class Spec(BaseModel):
     # Validators are built at first use, which keeps the import cheap.
     model_config = ConfigDict(frozen=True, defer_build=True)
+    # What to pass for each field that must be given. It has a default all the same, for while it is LATER.
+    REQUIRED: ClassVar[dict[str, str]] = {}
 
     @model_validator(mode="before")
     @classmethod
@@ -48,7 +50,8 @@ class Spec(BaseModel):
         if not isinstance(data, Mapping):
             raise ValueError(f"needs a dict, not {shown(data)}.")
         refuse_unknown_keys(data, cls.model_fields)
-        return {key: _known_part(key, value) for key, value in data.items() if _is_given(value)}
+        known = {key: _known_part(key, value) for key, value in data.items()}
+        return {key: value for key, value in known.items() if value is not None}
 
     @classmethod
     def expand_shorthand(cls, data: Any) -> Any:
@@ -57,21 +60,23 @@ class Spec(BaseModel):
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
         """Check each field. One that is None or LATER takes its default."""
+        for field, what in cls.REQUIRED.items():
+            if values.get(field) is None:
+                raise SpecError(f"{field}: it is missing. Pass {what}.")
         try:
             return cls.model_validate(values)
         except ValidationError as error:
             raise SpecError("\n".join(map(_explain, error.errors()))) from None
 
 
-def _is_given(value: object) -> bool:
-    return value is not None and (isinstance(value, Mapping) or is_known(value))
-
-
 def _known_part(key: str, value: object) -> object:
-    """A role keeps its LATER values, so that its keys are still checked."""
-    if key in ("env", "require") and isinstance(value, Mapping):
+    """None for a value that cannot be checked yet."""
+    if is_known(value):
+        return value
+    if isinstance(value, Mapping) and key in ("env", "require"):
         return {name: content for name, content in value.items() if is_known(content)}
-    return None if key == "resources" and not is_known(value) else value
+    # A role is a spec itself, and its keys can be checked whatever their values.
+    return value if isinstance(value, Mapping) and key in ("workers", "ps", "chief", "evaluator") else None
 
 
 def _explain(error: Any) -> str:

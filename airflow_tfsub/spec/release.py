@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated
 
-from pydantic import BeforeValidator, PlainValidator
+from pydantic import BeforeValidator, Field, PlainValidator
 
 from airflow_tfsub.spec import values
 from airflow_tfsub.spec.base import Spec
@@ -51,15 +51,17 @@ def _trained_model(value: object) -> str:
 
 
 class ExportSpec(Spec):
-    model: Annotated[str, BeforeValidator(_trained_model)] | None = None
-    name: Name | None = None
+    REQUIRED = {"model": "a training task's output, or a SavedModel's path", "name": "the name to publish it under"}
+
+    model: Annotated[str, BeforeValidator(_trained_model)] = ""
+    name: Name = ""
     require: dict[str, Annotated[Threshold, PlainValidator(_threshold)]] = {}
 
 
 class ModelChoice(Spec):
     """A version in the repository: an export's result, or a model's name for its newest version."""
 
-    name: Name | None = None
+    name: Name = ""
     version: Version | None = None
     uri: Text | None = None
 
@@ -73,7 +75,9 @@ class ModelChoice(Spec):
 
 
 class ServiceSpec(Software):
-    model: ModelChoice | None = None
+    REQUIRED = {"model": "a ModelExportOperator's output, or the name of an exported model"}
+
+    model: ModelChoice = Field(default_factory=lambda: ModelChoice.model_construct())
     name: Name | None = None
     replicas: Annotated[int, BeforeValidator(values.whole(1, values.MAX_REPLICAS))] = 1
     resources: ResourcesField = Resources(memory_mb=4096)

@@ -1,0 +1,29 @@
+"""Make a replica's raw output fit to read."""
+
+from __future__ import annotations
+
+import re
+
+from airflow_tfsub.agent.store import Store
+
+_TAIL_BYTES = 32_768
+_CONTROL = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b\x0c\x0e-\x1f]")
+
+
+def visible(line: bytes) -> str:
+    """What a terminal would be left showing: of a progress bar, only its last state."""
+    # Keras goes back with backspaces as well as carriage returns.
+    for frame in reversed(re.split(rb"[\r\x08]+", line)):
+        if text := _CONTROL.sub("", frame.decode(errors="replace")).rstrip():
+            return text
+    return ""
+
+
+def last_lines(store: Store, uri: str) -> list[str]:
+    found = store.stat(uri)
+    data = store.read(uri, max(0, found.size - _TAIL_BYTES)) if found else b""
+    return [text for text in map(visible, data.split(b"\n")) if text]
+
+
+def quoted(lines: list[str], count: int = 15) -> str:
+    return "\n".join(f"  | {line[:400]}" for line in lines[-count:])

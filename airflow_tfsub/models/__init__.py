@@ -1,0 +1,1 @@
+"""SavedModels, their metrics, and the versioned repository that they are exported to."""

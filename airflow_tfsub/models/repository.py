@@ -1,0 +1,79 @@
+"""Versions of models, in the layout that TensorFlow Serving reads: `<name>/<version>/`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from airflow_tfsub.agent.store import join, unique
+from airflow_tfsub.errors import ModelError
+from airflow_tfsub.models.metrics import Metrics
+from airflow_tfsub.models.saved_model import Signatures, check_model
+from airflow_tfsub.spec.values import suggestion
+from airflow_tfsub.storage.records import Stored
+from airflow_tfsub.storage.stores import store_for
+from airflow_tfsub.storage.workspace import Workspace
+
+MANIFEST = "manifest.json"
+
+
+class Manifest(Stored):
+    name: str
+    version: int = 0
+    exported_at: str
+    export_id: str  # the same for each try of one export, so that it publishes once
+    source: str
+    run: dict[str, Any]
+    job: str | None = None
+    code_hash: str | None = None
+    inputs: list[str] = []
+    metrics: Metrics = {}
+    signatures: Signatures = {}
+
+
+class Repository:
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace = workspace
+        self._store = workspace.store
+
+    def uri(self, name: str, version: int) -> str:
+        return join(self._workspace.models, name, str(version))
+
+    def versions(self, name: str) -> list[int]:
+        folders = self._workspace.folders(join(self._workspace.models, name))
+        return sorted(int(folder) for folder in folders if folder.isdecimal())
+
+    def resolve(self, name: str, version: int | None) -> int:
+        """The version asked for, or the newest."""
+        versions = self.versions(name)
+        if not versions:
+            names = self._workspace.folders(self._workspace.models)
+            cure = suggestion(name, names) if names else "Export it first, with the same conn_id."
+            raise ModelError(f'model: there is no "{name}" in {self._workspace.models}. {cure}')
+        if version is not None and version not in versions:
+            raise ModelError(f'model: "{name}" has no version {version}. Its newest is {versions[-1]}.')
+        return version or versions[-1]
+
+    def manifest(self, name: str, version: int) -> Manifest | None:
+        """None for a version that somebody put there by hand."""
+        uri = join(self.uri(name, version), MANIFEST)
+        return Manifest.from_bytes(self._store.read(uri), uri) if self._store.stat(uri) else None
+
+    def publish(self, manifest: Manifest) -> Manifest:
+        """Copy `manifest.source` in as the next version. It appears whole or not at all."""
+        for version in reversed(self.versions(manifest.name)):
+            earlier = self.manifest(manifest.name, version)
+            if earlier and earlier.export_id == manifest.export_id:
+                return earlier
+        # TensorFlow Serving passes over folders that are not numbers.
+        draft = join(self._workspace.models, manifest.name, f".draft-{unique()}")
+        try:
+            store_for(manifest.source, "model").copy_tree(manifest.source, draft)
+            # The copy is what will be served, and the source may have changed since it was checked.
+            manifest = manifest.but(signatures=check_model(self._store, draft))
+            while True:
+                manifest = manifest.but(version=max([manifest.version, *self.versions(manifest.name)]) + 1)
+                self._store.write(join(draft, MANIFEST), manifest.to_bytes())
+                if self._store.rename(draft, self.uri(manifest.name, manifest.version)):
+                    return manifest
+        finally:
+            self._store.delete(draft)

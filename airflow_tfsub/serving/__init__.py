@@ -1,0 +1,1 @@
+"""Roll a service to a version of a model."""

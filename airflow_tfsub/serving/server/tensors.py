@@ -1,0 +1,198 @@
+"""Between the JSON of a predict request or answer, and arrays."""
+
+from __future__ import annotations
+
+import base64
+import binascii
+import itertools
+import json
+from typing import Any
+
+import numpy as np
+
+from .errors import Refusal
+
+# By TensorFlow's name: numpy's type, the JSON types that are accepted, and the name in messages.
+_TYPES: dict[str, tuple[Any, set[type], str]] = {
+    "DT_HALF": (np.float16, {int, float}, "half"),
+    "DT_FLOAT": (np.float32, {int, float}, "float"),
+    "DT_DOUBLE": (np.float64, {int, float}, "double"),
+    "DT_BOOL": (np.bool_, {bool}, "bool"),
+    "DT_STRING": (object, {str, dict}, "string"),
+    **{
+        f"DT_{sign}INT{bits}": (np.dtype(f"{sign}int{bits}".lower()), {int}, f"{sign}int{bits}".lower())
+        for sign in ("", "U")
+        for bits in (8, 16, 32, 64)
+    },
+}
+_JSON_TYPES = {type(None): "Null", dict: "Object", list: "Array", str: "String", int: "Number", float: "Number"}
+
+
+def parse_request(body: bytes) -> dict[str, Any]:
+    if not body.strip():
+        raise Refusal("JSON Parse error: The document is empty")
+    try:
+        request = json.loads(body)
+    except (ValueError, RecursionError) as error:
+        problem, offset = getattr(error, "msg", "Invalid value"), getattr(error, "pos", 0)
+        raise Refusal(f"JSON Parse error: {problem}. at offset: {offset}") from None
+    if not isinstance(request, dict):
+        raise Refusal(f"JSON Value: {_brief(request)} Is not object")
+    if not isinstance(request.get("signature_name", ""), str):
+        raise Refusal(f"JSON Value: {_brief(request)} Not formatted correctly 'signature_name' key must be a string")
+    if "instances" in request and "inputs" in request:
+        raise Refusal(
+            f"JSON Value: {_brief(request)} Not formatted correctly expecting only one of 'inputs' or 'instances' "
+            "keys to exist"
+        )
+    if "instances" not in request and "inputs" not in request:
+        raise Refusal("Missing 'inputs' or 'instances' key")
+    return request
+
+
+def read_inputs(request: dict[str, Any], dtypes: dict[str, str]) -> dict[str, Any]:
+    if "instances" in request:
+        return _from_rows(request["instances"], dtypes)
+    columns = request["inputs"]
+    if not _is_named(columns):
+        if len(dtypes) != 1:
+            raise Refusal(
+                "inputs is a plain value/list, but expecting an object as multiple input tensors required as per "
+                "tensorinfo_map"
+            )
+        columns = dict.fromkeys(dtypes, columns)
+    for name in dtypes:
+        if name not in columns:
+            raise Refusal(f"Missing named input: {name} in 'inputs' object.")
+    return {name: _array(columns[name], dtype) for name, dtype in dtypes.items()}
+
+
+def write_outputs(outputs: dict[str, Any], rows: bool) -> dict[str, Any]:
+    """A lone output loses its name."""
+    columns = {name: _plain(name, np.asarray(array)) for name, array in outputs.items()}
+    if not rows:
+        return {"outputs": next(iter(columns.values())) if len(columns) == 1 else columns}
+    size = None
+    for name, column in columns.items():
+        if not isinstance(column, list):
+            raise Refusal(f"Tensor name: {name} has no shape information ")
+        if size not in (None, len(column)):
+            raise Refusal(f"Tensor name: {name} has inconsistent batch size: {len(column)} expecting: {size}")
+        size = len(column)
+    if len(columns) == 1:
+        return {"predictions": next(iter(columns.values()))}
+    return {"predictions": [dict(zip(columns, row)) for row in zip(*columns.values())]}
+
+
+def _from_rows(rows: Any, dtypes: dict[str, str]) -> dict[str, Any]:
+    if not isinstance(rows, list):
+        raise Refusal(f"JSON Value: {_brief(rows)} Not formatted correctly Expecting 'instances' to be an list/array")
+    if not rows:
+        raise Refusal("JSON Value: [] Not formatted correctly No values in 'instances' array")
+    if not _is_named(rows[0]):
+        if len(dtypes) != 1:
+            raise Refusal(
+                "instances is a plain list, but expecting list of objects as multiple input tensors required as per "
+                "tensorinfo_map"
+            )
+        return {name: _column(rows, dtype, "") for name, dtype in dtypes.items()}
+    for number, row in enumerate(rows):
+        start = f"Failed to process element: {number}"
+        if not _is_named(row):
+            raise Refusal(f"Expecting object but got list at item {number} of input list")
+        for name in row:
+            if name not in dtypes:
+                raise Refusal(
+                    f"{start} key: {name} of 'instances' list. Error: INVALID_ARGUMENT: JSON object: does not have "
+                    f"named input: {name}"
+                )
+        if len(row) != len(dtypes):
+            raise Refusal(
+                f"{start} of 'instances' list. JSON object: {_brief(row)} keys must be equal to: {','.join(dtypes)}"
+            )
+    return {name: _column([row[name] for row in rows], dtype, f" key: {name}") for name, dtype in dtypes.items()}
+
+
+def _column(rows: list[Any], dtype: str, key: str) -> Any:
+    try:
+        return _array(rows, dtype)
+    except Refusal:
+        # Only now row by row, to say which one is at fault.
+        for number, row in enumerate(rows):
+            try:
+                _array([rows[0], row], dtype)
+            except Refusal as error:
+                raise Refusal(
+                    f"Failed to process element: {number}{key} of 'instances' list. Error: INVALID_ARGUMENT: {error}"
+                ) from None
+        raise
+
+
+def _array(value: Any, dtype: str) -> Any:
+    if dtype not in _TYPES:
+        raise Refusal(f"Conversion of JSON Value: {_brief(value)} to type: {dtype}", 501)
+    kind, accepted, label = _TYPES[dtype]
+    shape: list[int] = []
+    flat = [value]
+    while flat and isinstance(flat[0], list):
+        size = len(flat[0])
+        for item in flat:
+            if not isinstance(item, list) or len(item) != size:
+                found = len(item) if isinstance(item, list) else 0
+                raise Refusal(
+                    f"Encountered list at unexpected size: {found} at level: {len(shape)} expected size: {size}"
+                )
+        shape.append(size)
+        flat = list(itertools.chain.from_iterable(flat))
+    try:
+        if set(map(type, flat)) <= accepted and _in_range(flat, kind, accepted):
+            return np.array([_bytes(item) for item in flat] if kind is object else flat, dtype=kind).reshape(shape)
+    except (OverflowError, ValueError):
+        raise Refusal(f"JSON Value: {_brief(value)} does not fit a tensor of type: {label}") from None
+    wrong = next(item for item in flat if type(item) not in accepted or not _in_range([item], kind, accepted))
+    if isinstance(wrong, list):
+        raise Refusal(f"Encountered list at unexpected level: {len(shape)} expected < {len(shape)}")
+    raise _wrong_type(wrong, label)
+
+
+def _in_range(flat: list[Any], kind: Any, accepted: set[type]) -> bool:
+    """Older numpy wraps a number around without a word."""
+    return accepted != {int} or not flat or bool(np.iinfo(kind).min <= min(flat) and max(flat) <= np.iinfo(kind).max)
+
+
+def _bytes(item: Any) -> bytes:
+    if isinstance(item, str):
+        return item.encode()
+    if _is_named(item):
+        raise _wrong_type(item, "string")
+    try:
+        # Padding and line breaks are optional there too.
+        text = "".join(item["b64"].split()).rstrip("=")
+        return base64.b64decode(text + "=" * (-len(text) % 4), validate=True)
+    except (binascii.Error, ValueError):
+        raise Refusal(f"JSON Value: {_brief(item)} Not formatted correctly Unable to base64 decode") from None
+
+
+def _is_named(value: Any) -> bool:
+    return isinstance(value, dict) and not (len(value) == 1 and isinstance(value.get("b64"), str))
+
+
+def _plain(name: str, array: Any) -> Any:
+    if array.dtype.kind not in "OS":
+        return array.tolist()
+
+    def convert(item: Any) -> Any:
+        if isinstance(item, list):
+            return [convert(inner) for inner in item]
+        return {"b64": base64.b64encode(item).decode()} if name.endswith("_bytes") else item.decode(errors="replace")
+
+    return convert(array.tolist())
+
+
+def _wrong_type(value: Any, label: str) -> Refusal:
+    kind = _JSON_TYPES.get(type(value), str(value))
+    return Refusal(f"JSON Value: {_brief(value)} Type: {kind} is not of expected type: {label}")
+
+
+def _brief(value: Any) -> str:
+    return json.dumps(value)[:256]

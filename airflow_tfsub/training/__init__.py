@@ -1,0 +1,1 @@
+"""See a job through from its spec to a verdict."""

@@ -1,0 +1,47 @@
+"""Follow a job: advance it, relay its output, and tell what happens to it."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from airflow_tfsub.agent.store import join
+from airflow_tfsub.training.logs import LogRelay
+from airflow_tfsub.training.paths import attempt_folder
+from airflow_tfsub.training.record import JobRecord, Phase
+from airflow_tfsub.training.supervisor import Job
+
+
+class Follower:
+    def __init__(self, job: Job, emit: Callable[[str], None]) -> None:
+        self._job = job
+        self._emit = emit
+        workspace = job.site.workspace
+        self._relay = LogRelay(workspace.store, emit, join(workspace.jobs, job.name, "log_position.json"))
+        self._told: tuple[int, Phase] | None = None
+
+    def poll(self) -> dict[str, Any] | None:
+        """The job's result, or None while it runs. A job that has failed raises its error."""
+        record = self._job.advance()
+        folders = [attempt_folder(self._job.site, record.name, number) for number in range(1, record.attempt + 1)]
+        if self._relay.attempt < record.attempt:
+            self._relay.pump(folders[:-1], ended=True)
+            cause = f"\n{record.previous_failure.message}" if record.previous_failure else ""
+            self._emit(f"Attempt {record.attempt - 1} failed, and all replicas start again.{cause}")
+        self._tell(record)
+        self._relay.pump(folders, ended=record.phase == Phase.ENDED)
+        if record.phase == Phase.ENDED and record.failure:
+            raise record.failure.error()
+        return record.result
+
+    def wait(self) -> dict[str, Any]:
+        while (result := self.poll()) is None:
+            time.sleep(self._job.site.poll_interval)
+        return result
+
+    def _tell(self, record: JobRecord) -> None:
+        news = (record.attempt, record.phase)
+        if news != self._told and record.phase in (Phase.QUEUED, Phase.STARTING, Phase.RUNNING, Phase.STOPPING):
+            self._emit(f"Job {record.name}, attempt {record.attempt}: {record.phase}")
+        self._told = news

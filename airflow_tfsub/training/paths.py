@@ -1,0 +1,102 @@
+"""Where each of a job's paths leads, and which of them the agent has to stage."""
+
+from __future__ import annotations
+
+import posixpath
+
+from airflow_tfsub.agent.command import PATHS
+from airflow_tfsub.agent.plan import PathPlan
+from airflow_tfsub.agent.store import Store, join, scheme_of
+from airflow_tfsub.backends.site import Site
+from airflow_tfsub.errors import SpecError
+from airflow_tfsub.spec.job import JobSpec
+from airflow_tfsub.storage.stores import has_store, store_for
+from airflow_tfsub.training.record import JobRecord
+
+RESULTS = ("output_path", "saved_model_path")
+MARKER = "_SUCCESS"
+
+
+def attempt_folder(site: Site, job: str, attempt: int) -> str:
+    return join(site.workspace.jobs, job, "attempts", str(attempt))
+
+
+def snapshots_folder(site: Site, job: str) -> str:
+    return join(site.workspace.jobs, job, "snapshots")
+
+
+def is_published(spec: JobSpec, field: str) -> bool:
+    """Whether the script writes to a draft, which takes the place of the user's path only on success."""
+    uri = getattr(spec, field)
+    return field in RESULTS and bool(uri) and spec.staging != "direct" and has_store(uri)
+
+
+def attempt_uri(site: Site, record: JobRecord, field: str, attempt: int) -> str | None:
+    """What `field` stands for in one attempt."""
+    uri: str | None = getattr(record.work.spec, field)
+    if uri and is_published(record.work.spec, field):
+        # Beside its target, since a rename cannot leave a file system.
+        parent, name = posixpath.split(uri.rstrip("/"))
+        return join(parent, f".{name}.{record.name}.{attempt}")
+    if uri or field == "input_path":
+        return uri
+    return join(attempt_folder(site, record.name, attempt), field.removesuffix("_path"))
+
+
+def plan_paths(site: Site, record: JobRecord) -> dict[str, PathPlan]:
+    uris = {field: attempt_uri(site, record, field, record.attempt) for field in PATHS}
+    return {field: PathPlan(uri, _is_staged(site, record.work.spec, uri)) for field, uri in uris.items() if uri}
+
+
+def check_paths(site: Site, spec: JobSpec) -> None:
+    """Refuse now what would otherwise fail after the cluster's time is spent."""
+    for field in PATHS:
+        uri = getattr(spec, field)
+        if uri and _is_staged(site, spec, uri) and not has_store(uri):
+            raise SpecError(
+                f"{field}: {scheme_of(uri)}:// cannot be staged on this connection. Use a path, or "
+                'staging="direct" if the script can open it itself.'
+            )
+    if spec.input_path and has_store(spec.input_path) and not _exists(spec.input_path):
+        raise SpecError(f"input_path: {spec.input_path} does not exist. A DataSensor can wait for it.")
+    for field in RESULTS:
+        if is_published(spec, field):
+            check_replaceable(store_for(getattr(spec, field), field), getattr(spec, field), field)
+    if spec.output_path and spec.output_path == spec.saved_model_path and is_published(spec, "output_path"):
+        raise SpecError("saved_model_path: it is the same as output_path. Give each a folder of its own.")
+    if spec.ps and spec.ps.replicas:
+        for field in ("checkpoint_path", "saved_model_path"):
+            if _is_staged(site, spec, getattr(spec, field) or site.workspace.uri):
+                raise SpecError(
+                    f"{field}: parameter servers write the variables themselves, so all replicas must share this "
+                    'path. Use one that they can all open, and not staging="copy".'
+                )
+
+
+def check_replaceable(store: Store, uri: str, field: str) -> None:
+    found = store.stat(uri)
+    if found and (not found.is_folder or (store.entries(uri) and publisher_of(store, uri) is None)):
+        raise SpecError(
+            f"{field}: {uri} holds files that no job published, and they would be replaced. Choose a new or empty "
+            'folder, or write into it as it is with staging="direct".'
+        )
+
+
+def publisher_of(store: Store, uri: str) -> str | None:
+    """The launch whose result this folder is."""
+    try:
+        return str(store.read_json(join(uri, MARKER))["tfsub_launch"])
+    except (ValueError, TypeError, KeyError, IsADirectoryError):
+        return None
+
+
+def _is_staged(site: Site, spec: JobSpec, uri: str) -> bool:
+    # TensorFlow opens gs:// itself.
+    if spec.staging == "direct" or scheme_of(uri) == "gs":
+        return False
+    return spec.staging == "copy" or not site.backend.sees(uri)
+
+
+def _exists(uri: str) -> bool:
+    """A pattern such as data/part-*.tfrecord is the script's to expand."""
+    return any(sign in uri for sign in "*?[") or store_for(uri, "input_path").stat(uri) is not None

@@ -1,0 +1,94 @@
+"""From a job's record to the plan for its agents and the launch for its backend."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from airflow_tfsub.agent.command import PATHS
+from airflow_tfsub.agent.plan import Folder, Plan, RolePlan
+from airflow_tfsub.backends.contract import Launch, RoleLaunch
+from airflow_tfsub.backends.site import Site
+from airflow_tfsub.bundle.code import pack_code
+from airflow_tfsub.bundle.shelf import Shelf
+from airflow_tfsub.bundle.software import pack_software
+from airflow_tfsub.spec.commands import script_of
+from airflow_tfsub.spec.job import JobSpec
+from airflow_tfsub.training.paths import attempt_folder, check_paths, plan_paths, snapshots_folder
+from airflow_tfsub.training.record import JobRecord, Work
+
+# For workers that end by themselves just after the chief, as those of TensorFlow 1 do.
+WORKER_GRACE_SECONDS = 3.0
+
+
+def prepare_work(site: Site, spec: JobSpec, folder: str, training: bool = True, dry: bool = False) -> Work:
+    """Check what can be checked, and store the bundles. With `dry` nothing is stored or resolved."""
+    if not dry:
+        check_paths(site, spec)
+    shelf = Shelf(site.workspace, dry)
+    code = None
+    if spec.code:
+        scripts = {script for role in spec.roles().values() if (script := script_of(role.command))}
+        written = [site.workspace.uri, *(getattr(spec, field) for field in PATHS if field != "input_path")]
+        code = pack_code(shelf, spec.code, scripts, [path for path in written if path])
+    bundles = pack_software(shelf, site.backend, spec, [folder, spec.code or folder], spec.legacy_keras)
+    return Work(
+        spec,
+        dataclasses.replace(bundles, code=code),
+        queue_timeout=spec.queue_timeout or site.settings.queue_timeout,
+        startup_timeout=spec.startup_timeout or site.settings.startup_timeout,
+        timeout=spec.timeout or site.settings.timeout,
+        training=training,
+    )
+
+
+def make_plan(site: Site, record: JobRecord) -> Plan:
+    work, spec = record.work, record.work.spec
+    roles = spec.roles()
+    trainers: list[str] = [name for name in ("chief", "worker") if name in roles]
+    awaits = {"ps": (trainers, 0.0), "evaluator": (trainers, spec.evaluator_grace)}
+    if "chief" in roles and "ps" in roles:
+        # Under ParameterServerStrategy workers serve until they are stopped.
+        awaits["worker"] = (["chief"], WORKER_GRACE_SECONDS)
+    keras = {"TF_USE_LEGACY_KERAS": "1"} if spec.legacy_keras else {}
+    folder = attempt_folder(site, record.name, record.attempt)
+    return Plan(
+        folder=folder,
+        roles={
+            name: RolePlan(
+                role.replicas, role.command, {**keras, **role.env}, role.resources.memory_mb, *awaits.get(name, ([], 0))
+            )
+            for name, role in roles.items()
+        },
+        shared=spec.staging != "copy" and site.backend.sees(folder),
+        enforce_memory=site.backend.enforce_memory,
+        code=work.bundles.code,
+        environment=work.bundles.environment,
+        packages=work.bundles.packages,
+        packages_alone=work.bundles.packages_alone,
+        attempt=record.attempt,
+        # File times come from a coarser clock.
+        created=record.created - 0.02,
+        tf_config=work.training,
+        paths=plan_paths(site, record),
+        snapshots=snapshots_folder(site, record.name) if work.training else None,
+        startup_timeout=work.startup_timeout,
+        lifetime=work.timeout - record.spent,
+    )
+
+
+def make_launch(site: Site, record: JobRecord) -> Launch:
+    work, spec = record.work, record.work.spec
+    folder = Folder(site.workspace.store, attempt_folder(site, record.name, record.attempt))
+    return Launch(
+        name=record.launch,
+        roles={name: RoleLaunch(role.replicas, role.resources, role.image) for name, role in spec.roles().items()},
+        agent=work.bundles.agent,
+        plan=folder.plan,
+        bundles=work.bundles.uris,
+        python=spec.python,
+        labels={"deployment": record.origin.deployment, "job": record.name},
+        lifetime=work.queue_timeout + work.timeout - record.spent,
+        queue=spec.queue,
+        scheduler=spec.scheduler,
+        gang=spec.gang,
+    )

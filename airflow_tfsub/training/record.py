@@ -1,0 +1,89 @@
+"""What is stored about a job. It outlives every Airflow process."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+
+from airflow_tfsub import errors
+from airflow_tfsub.backends.names import launch_name
+from airflow_tfsub.bundle.software import Bundles
+from airflow_tfsub.spec.job import JobSpec
+from airflow_tfsub.storage.records import Revised
+from airflow_tfsub.training.identity import Origin, Try
+
+
+class Phase(StrEnum):
+    SUBMITTING = "submitting"  # the launch's name is stored first, so a crash cannot lose or repeat the submit
+    QUEUED = "queued"
+    STARTING = "starting"
+    RUNNING = "running"
+    FAILING = "failing"  # something is wrong, and its cause may yet show
+    STOPPING = "stopping"
+    FINISHING = "finishing"  # it has succeeded, and its outputs are being published
+    ENDED = "ended"
+
+
+@dataclass(frozen=True)
+class Failure:
+    kind: str  # a class in `errors`
+    message: str
+
+    @classmethod
+    def of(cls, kind: type[errors.TfsubError], message: str) -> Failure:
+        return cls(kind.__name__, message)
+
+    def error(self) -> errors.TfsubError:
+        kind: type[errors.TfsubError] = getattr(errors, self.kind, errors.JobFailed)
+        return kind(self.message)
+
+
+@dataclass(frozen=True)
+class Work:
+    """A job made ready to launch: its spec, with every default filled in, and its bundles."""
+
+    spec: JobSpec
+    bundles: Bundles
+    queue_timeout: float
+    startup_timeout: float
+    timeout: float
+    training: bool = True  # data preparation gets no TF_CONFIG, and no checkpoints are kept for it
+
+
+class JobRecord(Revised):
+    name: str
+    origin: Origin
+    submitter: Try
+    watcher: str  # the id of the try that waits for it now. No earlier one may cancel it.
+    work: Work
+    created: float
+    attempt: int = 0
+    launch: str = ""
+    restarts: int = 0  # of `max_restarts`
+    phase: Phase = Phase.SUBMITTING
+    since: float = 0  # when the phase began
+    spent: float = 0  # of `timeout`, before that
+    failure: Failure | None = None
+    restart: bool = False  # once it has stopped
+    previous_failure: Failure | None = None
+    result: dict[str, Any] | None = None
+
+    @property
+    def status(self) -> str:
+        if self.phase != Phase.ENDED:
+            return self.phase.value
+        return "failed" if self.failure else "succeeded"
+
+    def time_spent(self, now: float) -> float:
+        counts = self.phase in (Phase.STARTING, Phase.RUNNING, Phase.FAILING)
+        return self.spent + (now - self.since if counts else 0)
+
+    def entering(self, phase: Phase, now: float, **changes: Any) -> JobRecord:
+        return self.but(**{"phase": phase, "since": now, "spent": self.time_spent(now), **changes})
+
+    def next_attempt(self, now: float, **changes: Any) -> JobRecord:
+        fresh = {"failure": None, "restart": False, "previous_failure": self.failure, **changes}
+        return self.entering(
+            Phase.SUBMITTING, now, attempt=self.attempt + 1, launch=launch_name(self.origin.prefix), **fresh
+        )

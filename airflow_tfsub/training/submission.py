@@ -1,0 +1,67 @@
+"""One task, one live job: start a task's job, or take over the one that an earlier try started."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import time
+from collections.abc import Callable
+
+from airflow_tfsub.backends.site import Site
+from airflow_tfsub.errors import JobInterrupted, JobKilled, Unavailable
+from airflow_tfsub.training.identity import Origin, Try
+from airflow_tfsub.training.planning import make_launch
+from airflow_tfsub.training.record import Failure, JobRecord, Phase, Work
+from airflow_tfsub.training.supervisor import Job
+
+log = logging.getLogger(__name__)
+
+
+def start(site: Site, origin: Origin, this_try: Try, prepare: Callable[[], Work]) -> Job:
+    """Store the job's record. Its first `advance` submits it, so the caller can get ready to cancel it before."""
+    while True:
+        serial, earlier = 1, None
+        while record := (job := Job(site, origin.job_name(serial))).revisions.load():
+            serial, earlier = serial + 1, (job, record)
+        if earlier and this_try.continues(earlier[1].submitter):
+            log.info("Taking over job %s from an earlier try.", earlier[0].name)
+            earlier[0].revisions.update(lambda record: record.but(submitter=this_try))
+            take_over(earlier[0], this_try.id, prepare)
+            return earlier[0]
+        if earlier:
+            _make_sure_gone(site, earlier[0].cancel(Failure.of(JobInterrupted, "The task was cleared.")))
+        record = new_record(job.name, origin, this_try, prepare())
+        for note in site.backend.unhonoured(make_launch(site, record)):
+            log.warning("%s", note)
+        if job.revisions.save(record):
+            return job
+
+
+def new_record(name: str, origin: Origin, this_try: Try, work: Work) -> JobRecord:
+    now = time.time()
+    record = JobRecord(name=name, origin=origin, submitter=this_try, watcher=this_try.id, work=work, created=now)
+    return record.next_attempt(now)
+
+
+def take_over(job: Job, watcher: str, prepare: Callable[[], Work] | None) -> None:
+    """Become the try that waits for the job. With `prepare`, a job that has failed gets a new attempt."""
+    before = job.load()
+    job.revisions.update(lambda record: record.but(watcher=watcher))
+    if prepare is None or before.watcher == watcher:
+        return
+    with contextlib.suppress(Unavailable):
+        job.settle()
+    record = job.load()
+    if record.phase != Phase.ENDED or not record.failure or isinstance(record.failure.error(), JobKilled):
+        return
+    _make_sure_gone(job.site, record)
+    work = prepare()
+    job.revisions.update(
+        lambda now: now.next_attempt(time.time(), work=work, restarts=0, spent=0) if now.phase == Phase.ENDED else now
+    )
+
+
+def _make_sure_gone(site: Site, record: JobRecord) -> None:
+    if not site.backend.observe(record.launch).gone:
+        site.backend.cancel(record.launch)
+        raise Unavailable(f"{record.launch}, from an earlier try, has not stopped yet. No second job starts beside it.")

@@ -1,0 +1,141 @@
+"""Move a job one step at a time. Any process may do so at any moment, and any step may be repeated."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+
+from airflow_tfsub.agent.plan import Folder
+from airflow_tfsub.agent.store import join
+from airflow_tfsub.backends.site import Site
+from airflow_tfsub.errors import SpecError, TfsubError, Unavailable
+from airflow_tfsub.spec.values import suggestion
+from airflow_tfsub.storage.records import Revisions
+from airflow_tfsub.training import results
+from airflow_tfsub.training.planning import make_launch, make_plan
+from airflow_tfsub.training.record import Failure, JobRecord, Phase
+from airflow_tfsub.training.verdict import decide
+from airflow_tfsub.training.view import View, look
+
+STOP_SECONDS = 120.0
+# A job that has succeeded is given this long to go by itself, since a cancel would spoil a cluster's history of it.
+LINGER_SECONDS = 60.0
+
+
+class Job:
+    def __init__(self, site: Site, name: str) -> None:
+        self.site = site
+        self.name = name
+        self.revisions = Revisions(site.workspace.store, join(site.workspace.jobs, name, "record"), JobRecord)
+
+    def load(self) -> JobRecord:
+        record = self.revisions.load()
+        if record is None:
+            names = self.site.workspace.folders(self.site.workspace.jobs)
+            cure = suggestion(self.name, names[:20]) if names else "Check the connection."
+            raise SpecError(f'job: there is no "{self.name}" in {self.site.workspace.jobs}. {cure}')
+        return record
+
+    def advance(self) -> JobRecord:
+        """Do all that can be done without waiting."""
+        record = self.load()
+        while record.phase != Phase.ENDED:
+            changed = self._step(record, time.time())
+            if changed == record:
+                break
+            saved = self.revisions.save(changed)
+            current = saved or self.load()
+            if record.phase == Phase.SUBMITTING and not saved and not _wants(current, record.launch):
+                # Somebody cancelled the job while our submit was under way, and may have found nothing to stop.
+                self.site.backend.cancel(record.launch)
+            if saved and (saved.phase == Phase.ENDED or saved.launch != record.launch):
+                self._clean_up(saved, record.launch)
+            record = current
+        return record
+
+    def cancel(self, failure: Failure, watcher: str | None = None) -> JobRecord:
+        """Stop the job and wait until it is gone. With `watcher`, only if that try is still the one that waits."""
+
+        def stop(record: JobRecord) -> JobRecord:
+            if watcher not in (None, record.watcher) or record.phase in (Phase.ENDED, Phase.FINISHING):
+                return record
+            if record.phase == Phase.STOPPING:
+                return record.but(restart=False, failure=failure) if record.restart else record
+            return record.entering(Phase.STOPPING, time.time(), failure=failure)
+
+        self.load()
+        record = self.revisions.update(stop)
+        return self.settle() if watcher in (None, record.watcher) else record
+
+    def settle(self) -> JobRecord:
+        """Wait while the job is on its way to an end."""
+        while (record := self.advance()).phase in (Phase.STOPPING, Phase.FINISHING):
+            time.sleep(min(self.site.poll_interval, 1))
+        return record
+
+    def _step(self, record: JobRecord, now: float) -> JobRecord:
+        if record.phase == Phase.SUBMITTING:
+            return self._submit(record, now)
+        if record.phase == Phase.STOPPING:
+            return self._stop(record, now)
+        if record.phase == Phase.FINISHING:
+            return self._finish(record, now)
+        return self._judge(record, look(self.site, record), now)
+
+    def _submit(self, record: JobRecord, now: float) -> JobRecord:
+        plan = make_plan(self.site, record)
+        store = self.site.workspace.store
+        store.write_json(Folder(store, plan.folder).plan, plan.to_json(), private=True)
+        try:
+            self.site.backend.submit(make_launch(self.site, record))
+        except Unavailable:
+            judged = self._judge(record, View(None, look(self.site, record).replicas), now)
+            if judged == record:
+                raise
+            return judged
+        except TfsubError as error:
+            return record.entering(Phase.STOPPING, now, failure=Failure.of(type(error), str(error)))
+        return record.entering(Phase.QUEUED, now)
+
+    def _judge(self, record: JobRecord, view: View, now: float) -> JobRecord:
+        decision = decide(record, view, now)
+        if decision.phase == record.phase:
+            return record
+        return record.entering(decision.phase, now, failure=decision.failure, restart=decision.restart)
+
+    def _stop(self, record: JobRecord, now: float) -> JobRecord:
+        gone = False
+        with contextlib.suppress(Unavailable):
+            self.site.backend.cancel(record.launch)
+            gone = self.site.backend.observe(record.launch).gone
+        if gone and record.restart:
+            return record.next_attempt(now, restarts=record.restarts + 1)
+        if gone:
+            return record.entering(Phase.ENDED, now)
+        if now - record.since < STOP_SECONDS or not record.failure:
+            return record
+        # No restart beside replicas that may be alive.
+        doubt = f"\nIts launch {record.launch} was told to stop and may still be running. Check the cluster."
+        return record.entering(Phase.ENDED, now, failure=Failure(record.failure.kind, record.failure.message + doubt))
+
+    def _finish(self, record: JobRecord, now: float) -> JobRecord:
+        with contextlib.suppress(Unavailable):
+            if not self.site.backend.observe(record.launch).gone:
+                if now - record.since < LINGER_SECONDS:
+                    return record
+                self.site.backend.cancel(record.launch)
+        try:
+            return record.entering(Phase.ENDED, now, result=results.publish(self.site, record))
+        except TfsubError as error:
+            return record.entering(Phase.ENDED, now, failure=Failure.of(type(error), str(error)))
+
+    def _clean_up(self, record: JobRecord, launch: str) -> None:
+        """The verdict is stored, and nothing here may change it."""
+        with contextlib.suppress(Unavailable, OSError):
+            self.site.backend.remove(launch)
+            if record.result:
+                results.tidy(self.site, record)
+
+
+def _wants(record: JobRecord, launch: str) -> bool:
+    return record.launch == launch and record.phase not in (Phase.STOPPING, Phase.ENDED)

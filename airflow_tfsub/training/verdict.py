@@ -1,0 +1,91 @@
+"""The one function that judges a job. Operators, triggers, sensors and the command all come here."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from airflow_tfsub.backends.contract import State
+from airflow_tfsub.errors import JobFailed, JobKilled, JobTimeout, QueueTimeout, ReplicaFailed, StartupTimeout
+from airflow_tfsub.training.diagnosis import diagnose, is_echo
+from airflow_tfsub.training.record import Failure, JobRecord, Phase
+from airflow_tfsub.training.view import View
+
+# How long a doubtful sign may last: a job that the cluster does not show, or replicas that blame one not yet seen dead.
+PATIENCE_SECONDS = 15.0
+
+
+@dataclass(frozen=True)
+class Decision:
+    """FINISHING is to succeed, STOPPING is to fail or to `restart`, and any other phase is to wait."""
+
+    phase: Phase
+    failure: Failure | None = None
+    restart: bool = False
+
+
+def decide(record: JobRecord, view: View, now: float) -> Decision:
+    if all(replica.succeeded for replica in view.replicas):
+        return Decision(Phase.FINISHING)
+    failure, certain = _trouble(view)
+    if failure and not certain and not (record.phase == Phase.FAILING and now - record.since >= PATIENCE_SECONDS):
+        return Decision(Phase.FAILING)
+    phase = _phase(record, view)
+    failure = failure or _overdue(record, view, phase, now)
+    if failure is None:
+        return Decision(phase)
+    error = failure.error()
+    may_restart = isinstance(error, JobFailed) and error.restartable
+    return Decision(Phase.STOPPING, failure, may_restart and record.restarts < record.work.spec.max_restarts)
+
+
+def _trouble(view: View) -> tuple[Failure | None, bool]:
+    """What is wrong, and whether waiting could not change the story."""
+    seen = view.observation
+    if seen and seen.cancelled:
+        return Failure.of(JobKilled, f"The job was killed from outside. {seen.reason or ''}".strip()), True
+    if failed := [replica for replica in view.replicas if replica.failed]:
+        failure = diagnose(failed)
+        if seen and seen.gone and seen.reason:
+            failure = Failure(failure.kind, f"{failure.message}\nThe whole job has ended: {seen.reason}.")
+        return failure, not all(map(is_echo, failed)) or all(each.failed or each.succeeded for each in view.replicas)
+    if seen and seen.gone:
+        unfinished = ", ".join([replica.name for replica in view.replicas if not replica.succeeded][:10])
+        why = seen.reason or ("it is no longer there" if seen.state == State.MISSING else "no reason was given")
+        return Failure.of(ReplicaFailed, f"The job ended before {unfinished} did: {why}."), seen.state == State.ENDED
+    return None, True
+
+
+def _phase(record: JobRecord, view: View) -> Phase:
+    if view.observation is None:
+        return record.phase
+    if view.observation.state == State.QUEUED:
+        return Phase.QUEUED
+    return Phase.RUNNING if all(replica.started for replica in view.replicas) else Phase.STARTING
+
+
+def _overdue(record: JobRecord, view: View, phase: Phase, now: float) -> Failure | None:
+    work = record.work
+    waited = now - record.since if phase == record.phase else 0
+    why = f" {view.observation.reason}" if view.observation and view.observation.reason else ""
+    if record.time_spent(now) > work.timeout:
+        return Failure.of(
+            JobTimeout, f"The job was cancelled after {work.timeout:g} s. Raise `timeout` if it needs more."
+        )
+    if phase == Phase.QUEUED and waited > work.queue_timeout:
+        return Failure.of(
+            QueueTimeout, f"The job was still queued after {work.queue_timeout:g} s (queue_timeout).{why}"
+        )
+    if phase == Phase.SUBMITTING and waited > work.startup_timeout:
+        message = f"The cluster did not take the job within {work.startup_timeout:g} s (startup_timeout)."
+        return Failure.of(StartupTimeout, message)
+    if phase == Phase.STARTING and waited > work.startup_timeout:
+        late = [replica for replica in view.replicas if not replica.started]
+        # Those that wait at the meeting are not the ones to blame.
+        late = [each for each in late if not each.report or each.report.stage != "meeting"] or late
+        stages = ", ".join(
+            f"{each.name} ({each.report.stage if each.report else 'no sign of it'})" for each in late[:10]
+        )
+        return Failure.of(
+            StartupTimeout, f"Not started after {work.startup_timeout:g} s (startup_timeout): {stages}.{why}"
+        )
+    return None

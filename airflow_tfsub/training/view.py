@@ -1,0 +1,63 @@
+"""One look at a job: what its backend says, joined with what its agents report."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from dataclasses import dataclass, field
+
+from airflow_tfsub.agent.plan import ENDED, RUNNING, Folder, Report
+from airflow_tfsub.backends.contract import Observation, ReplicaStatus, State
+from airflow_tfsub.backends.output import last_lines
+from airflow_tfsub.backends.site import Site
+from airflow_tfsub.errors import Unavailable
+from airflow_tfsub.training.paths import attempt_folder
+from airflow_tfsub.training.record import JobRecord
+
+
+@dataclass(frozen=True)
+class Replica:
+    name: str
+    report: Report | None = None
+    status: ReplicaStatus | None = None
+    lines: list[str] = field(default_factory=list)  # its last ones, if it has failed
+
+    @property
+    def started(self) -> bool:
+        return self.report is not None and self.report.stage in (RUNNING, ENDED)
+
+    @property
+    def succeeded(self) -> bool:
+        """Only its own report is evidence. An agent that exits 0 without one has not done the work."""
+        return self.report is not None and self.report.ended_well
+
+    @property
+    def failed(self) -> bool:
+        reported = self.report is not None and self.report.stage == ENDED
+        return not self.succeeded and (reported or (self.status is not None and self.status.state == State.ENDED))
+
+
+@dataclass(frozen=True)
+class View:
+    observation: Observation | None  # None while the backend does not answer
+    replicas: list[Replica]
+
+
+def look(site: Site, record: JobRecord) -> View:
+    observation = None
+    # The backend first: a replica that it shows as ended has written its last report by then.
+    with contextlib.suppress(Unavailable):
+        observation = site.backend.observe(record.launch)
+    folder = Folder(site.workspace.store, attempt_folder(site, record.name, record.attempt))
+    replicas = []
+    for role, wanted in record.work.spec.roles().items():
+        for name in (f"{role}-{index}" for index in range(wanted.replicas)):
+            replica = Replica(name, folder.read_report(name), observation.replicas.get(name) if observation else None)
+            if replica.failed:
+                lines = last_lines(folder.store, folder.log(name))
+                if not lines:
+                    with contextlib.suppress(Unavailable):
+                        lines = site.backend.logs(record.launch, name).splitlines()
+                replica = dataclasses.replace(replica, lines=lines)
+            replicas.append(replica)
+    return View(observation, replicas)
