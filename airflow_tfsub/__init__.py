@@ -1,0 +1,45 @@
+"""An Apache Airflow provider that takes an unmodified TensorFlow script from data to a served model.
+
+The names here and those in `airflow_tfsub.errors` are the public interface. All else may change.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from airflow_tfsub.operators.export import ModelExportOperator
+    from airflow_tfsub.operators.prepare import DataPrepOperator
+    from airflow_tfsub.operators.serve import ModelServeOperator
+    from airflow_tfsub.operators.train import TFTrainOperator
+    from airflow_tfsub.sensors.data import DataSensor
+    from airflow_tfsub.sensors.serve import ModelServeSensor
+    from airflow_tfsub.sensors.train import TFTrainSensor
+
+__all__ = [
+    "DataPrepOperator",
+    "DataSensor",
+    "ModelExportOperator",
+    "ModelServeOperator",
+    "ModelServeSensor",
+    "TFTrainOperator",
+    "TFTrainSensor",
+]
+
+# Imported at first use, so that the command and the layers below work without loading Airflow.
+_MODULES = {
+    "DataPrepOperator": "operators.prepare",
+    "DataSensor": "sensors.data",
+    "ModelExportOperator": "operators.export",
+    "ModelServeOperator": "operators.serve",
+    "ModelServeSensor": "sensors.serve",
+    "TFTrainOperator": "operators.train",
+    "TFTrainSensor": "sensors.train",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

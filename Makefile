@@ -1,0 +1,44 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+# TensorFlow listens on every interface, so it runs in a network namespace where the machine allows one.
+ISOLATED := $(BIN)/python tests/isolate.py
+
+.PHONY: demo test test-clusters lint bench constraints clean
+
+demo: $(READY)
+	$(BIN)/tfsub demo --dir .demo
+
+test: $(READY)
+	$(ISOLATED) $(BIN)/pytest -m "not backend" -n 2 --dist loadgroup $(ARGS)
+
+# The backend contract, on every backend that there is.
+test-clusters: $(READY)
+	FULL=$(FULL) $(ISOLATED) $(BIN)/pytest -m backend $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(READY)
+	$(ISOLATED) $(BIN)/python -m benchmarks $(ARGS)
+
+# Without bytecode, every start of Airflow or TensorFlow takes three times as long.
+$(READY): pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 14))' \
+		|| { echo "Python 3.11 to 3.13 is needed. Name one, as in: make demo PYTHON=python3.12"; exit 1; }
+	@echo "Installing Airflow and TensorFlow into .venv (about 2.5 GB, once)"
+	test -x $(BIN)/uv || { $(PYTHON) -m venv .venv && $(BIN)/python -m pip install -q -c constraints.txt uv; }
+	$(BIN)/uv pip install -q --python $(BIN)/python --compile-bytecode -c constraints.txt -e '.[tensorflow]' --group dev
+	touch $@
+
+constraints: $(READY)
+	head -n 1 constraints.txt > .venv/constraints.txt
+	$(BIN)/uv pip compile pyproject.toml --extra tensorflow --group dev --universal --python-version 3.11 \
+		--no-header --no-annotate >> .venv/constraints.txt
+	mv .venv/constraints.txt constraints.txt
+
+clean:
+	rm -rf .venv .demo .cache

@@ -1,0 +1,71 @@
+"""The `tfsub` command. It exits 0, 1 for a job that failed, and 2 for bad input."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import logging
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from airflow_tfsub.errors import RequirementsError, SpecError, TfsubError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    # A closed terminal or a `kill` must cancel a job as Ctrl-C does. Under nohup SIGHUP stays ignored.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler)
+    log = logging.getLogger("airflow_tfsub")
+    log.handlers, log.propagate = [logging.StreamHandler()], False
+    log.setLevel(logging.INFO)
+    try:
+        getattr(importlib.import_module(f"{__name__}.{arguments.module}"), arguments.command)(arguments)
+    except KeyboardInterrupt:
+        return 1
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except (TfsubError, OSError) as error:
+        print(f"tfsub: {error}", file=sys.stderr)
+        return 2 if isinstance(error, SpecError | RequirementsError) else 1
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="tfsub", description="Run and inspect jobs without a running Airflow.")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def add(name: str, module: str, summary: str, connection: bool = True) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=summary, description=summary)
+        command.set_defaults(module=module)
+        if connection:
+            command.add_argument("--conn", default="tfsub_default", metavar="ID", help="an Airflow connection's id")
+        return command
+
+    demo = add("demo", "demo", "Train, export and serve a digit classifier through Airflow.", connection=False)
+    demo.add_argument("--dir", default="tfsub-demo", help="where its Airflow home goes (default: %(default)s)")
+
+    run = add("run", "running", "Run a job file and wait for its verdict. Ctrl-C cancels the job.")
+    run.add_argument("job", metavar="JOB", help="a YAML or JSON job file")
+    run.add_argument("--json", action="store_true", help="print the result as JSON, and all else to stderr")
+
+    render = add("render", "running", "Print the request that a job file leads to. Nothing is sent.", connection=False)
+    render.add_argument("job", metavar="JOB", help="a YAML or JSON job file")
+    render.add_argument("--backend", default="local", help="the backend to render for (default: %(default)s)")
+
+    jobs = add("jobs", "inspecting", "List the workspace's jobs and services.")
+    jobs.add_argument("--all", action="store_true", help="list every ended job, not only the newest")
+    jobs.add_argument("--json", action="store_true", help="print JSON")
+
+    logs = add("logs", "inspecting", "Print the output of a job or a service.")
+    logs.add_argument("name", metavar="NAME", help="as `tfsub jobs` lists it")
+    logs.add_argument("--replica", help="only this one, such as worker-0")
+    logs.add_argument("-f", "--follow", action="store_true", help="go on until it ends")
+
+    kill = add("kill", "inspecting", "Cancel a job or stop a service, and wait until it is gone.")
+    kill.add_argument("name", metavar="NAME", help="as `tfsub jobs` lists it")
+    return parser

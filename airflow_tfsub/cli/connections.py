@@ -1,0 +1,55 @@
+"""Find a connection from outside a task."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from typing import Any
+
+from airflow_tfsub.backends.site import DEFAULT_CONN_ID, LOCAL, Site, open_site
+from airflow_tfsub.errors import SpecError
+from airflow_tfsub.spec.settings import Settings, airflow_home
+
+_SETTING = "AIRFLOW__TFSUB__"
+
+
+def connect(conn_id: str) -> Site:
+    if conn_id == DEFAULT_CONN_ID and not _airflow_is_set_up():
+        return offline_site(LOCAL)
+    # Airflow logs to the stdout that it finds at import, where a result is expected.
+    with contextlib.redirect_stdout(sys.stderr):
+        from airflow_tfsub.hooks.connections import site_for
+
+        return site_for(conn_id, _find)
+
+
+def offline_site(conn_type: str) -> Site:
+    """Without Airflow, whose import takes seconds and makes its home folder."""
+    given = {name: os.environ.get(_SETTING + name.upper()) or None for name in Settings.model_fields}
+    return open_site(conn_type, {}, Settings.parse(given))
+
+
+def _airflow_is_set_up() -> bool:
+    ours = (_SETTING, "AIRFLOW_HOME")
+    variables = any(name.startswith("AIRFLOW_") and not name.startswith(ours) for name in os.environ)
+    return variables or any(
+        os.path.exists(os.path.join(airflow_home(), name)) for name in ("airflow.cfg", "airflow.db")
+    )
+
+
+def _find(conn_id: str) -> Any:
+    """Outside a task, the SDK's own lookup skips Airflow's database."""
+    from airflow.configuration import ensure_secrets_loaded
+
+    for backend in ensure_secrets_loaded():
+        try:
+            connection = backend.get_connection(conn_id=conn_id)
+        except Exception as error:
+            # A database that was never set up holds no connections. Any other fault might hide the one asked for.
+            if "no such table" in str(error):
+                continue
+            raise SpecError(f'--conn: {type(backend).__name__} could not be asked for "{conn_id}": {error}') from None
+        if connection:
+            return connection
+    return None

@@ -1,0 +1,118 @@
+"""`tfsub demo`: run the example DAG through a private Airflow, and ask the service that it starts."""
+
+from __future__ import annotations
+
+import importlib.util
+import json
+import os
+import re
+import subprocess
+import sys
+import time
+import urllib.request
+from argparse import Namespace
+from collections.abc import Callable
+from pathlib import Path
+
+from airflow_tfsub.backends.site import LOCAL, Site, open_site
+from airflow_tfsub.errors import JobInterrupted, SpecError, TfsubError
+from airflow_tfsub.models.repository import Repository
+from airflow_tfsub.serving.service import Service
+from airflow_tfsub.spec.settings import Settings
+from airflow_tfsub.training.record import Failure
+from airflow_tfsub.training.supervisor import Job
+
+DAG_ID, MODEL = "retrain_digits", "digits"
+_WORTH_SHOWING = r"\[worker-0\] (?:Epoch|Held-out|Wrote)|Job \S+, attempt|Published \S+ version|Bringing service"
+_PROGRESS = re.compile(rf"((?:{_WORTH_SHOWING}).*?)(?: +\[airflow\..*)?$")
+_TASK_START = re.compile(r"\[DAG TEST\] starting task_id=(\S+)")
+_TASKS = {
+    "prepare": "Preparing scikit-learn's digits",
+    "train": "Training on two workers",
+    "export": "Exporting the model",
+    "serve": "Starting the service",
+}
+
+
+def demo(arguments: Namespace) -> None:
+    if not all(map(importlib.util.find_spec, ("tensorflow", "sklearn"))):
+        raise SpecError("The demo needs TensorFlow and scikit-learn. Install this package with its `tensorflow` extra.")
+    home = Path(arguments.dir).resolve()
+    home.mkdir(parents=True, exist_ok=True)
+    site = open_site(LOCAL, {}, Settings(workspace=str(home / "tfsub")))
+    began = time.monotonic()
+
+    def step(text: str) -> None:
+        print(f"[{time.monotonic() - began:3.0f} s] {text}", flush=True)
+
+    def relay(line: str) -> None:
+        if task := _TASK_START.search(line):
+            step(_TASKS.get(task[1], task[1]))
+        elif progress := _PROGRESS.search(line):
+            print(f"          {progress[1]}", flush=True)
+
+    try:
+        step(f"Setting up Airflow in {home}")
+        (home / "airflow.log").write_text("")
+        _airflow(home, relay, "db", "migrate")
+        _airflow(home, relay, "dags", "test", DAG_ID)
+        step("Asking the service about a digit that it has never seen")
+        _predict(site)
+    finally:
+        _stop_everything(site)
+    step("Done, and the service is stopped. Run the demo again to publish the next version.")
+
+
+def _airflow(home: Path, relay: Callable[[str], None], *command: str) -> None:
+    packaged = Path(__file__).with_name("demo_dags")
+    # None of the user's own Airflow settings, which would lead the demo into their database and clusters.
+    env = {name: value for name, value in os.environ.items() if not name.lstrip("_").startswith("AIRFLOW")} | {
+        "AIRFLOW_HOME": str(home),
+        "AIRFLOW__CORE__DAGS_FOLDER": str(packaged if packaged.is_dir() else Path(__file__).parents[2] / "dags"),
+        "AIRFLOW__CORE__LOAD_EXAMPLES": "false",
+        "AIRFLOW__LOGGING__COLORED_CONSOLE_LOG": "false",
+        "PYTHONUNBUFFERED": "1",
+    }
+    argv, log = [sys.executable, "-m", "airflow", *command], home / "airflow.log"
+    with (
+        subprocess.Popen(argv, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as airflow,
+        log.open("ab") as file,
+    ):
+        try:
+            for line in airflow.stdout or ():
+                file.write(line)
+                relay(line.decode(errors="replace").rstrip())
+        except BaseException:
+            # `airflow dags test` survives SIGTERM.
+            airflow.kill()
+            raise
+    if airflow.returncode:
+        last = "\n".join(log.read_text(errors="replace").splitlines()[-40:])
+        raise TfsubError(f"`airflow {' '.join(command)}` failed. All of its output is in {log}, which ends:\n{last}")
+
+
+def _predict(site: Site) -> None:
+    import numpy as np
+
+    service = Service(site, MODEL).poll(None)
+    manifest = service and Repository(site.workspace).manifest(MODEL, service["version"])
+    if not service or not manifest:
+        raise TfsubError(f"The DAG ended, but the service does not answer. See {site.workspace.services}.")
+    with np.load(Path(manifest.inputs[0], "digits.npz")) as data:
+        pixels, label = data["x_test"][0], int(data["y_test"][0])
+    url = f"{service['endpoints'][0]}/v1/models/{MODEL}:predict"
+    body = json.dumps({"instances": [pixels.tolist()]}).encode()
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, body, timeout=60) as response:
+        chances = json.load(response)["predictions"][0]
+    for row in pixels.reshape(8, 8):
+        print("          " + "".join(" .:+#"[round(float(value) * 4)] * 2 for value in row))
+    print(f"          POST {url}")
+    print(f"          Prediction: {np.argmax(chances)} (probability {max(chances):.3f}). True label: {label}.")
+    print(f"          Version {manifest.version}, held-out accuracy {manifest.metrics['accuracy']:.4f}.")
+
+
+def _stop_everything(site: Site) -> None:
+    for name in site.workspace.folders(site.workspace.services):
+        Service(site, name).stop()
+    for name in site.workspace.folders(site.workspace.jobs):
+        Job(site, name).cancel(Failure.of(JobInterrupted, "The demo was stopped."))

@@ -1,0 +1,175 @@
+"""`tfsub jobs`, `tfsub logs` and `tfsub kill`."""
+
+from __future__ import annotations
+
+import json
+import sys
+import time
+from argparse import Namespace
+from datetime import UTC, datetime
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from airflow_tfsub.agent.store import join
+from airflow_tfsub.backends.site import Site
+from airflow_tfsub.cli.connections import connect
+from airflow_tfsub.errors import FormatError, JobKilled, SpecError
+from airflow_tfsub.serving.planning import ROLE, launch_folder
+from airflow_tfsub.serving.service import Service
+from airflow_tfsub.serving.status import Status
+from airflow_tfsub.spec.values import suggestion
+from airflow_tfsub.training.logs import LogRelay
+from airflow_tfsub.training.paths import attempt_folder
+from airflow_tfsub.training.record import Failure, JobRecord, Phase
+from airflow_tfsub.training.supervisor import Job
+from airflow_tfsub.training.verdict import decide
+from airflow_tfsub.training.view import look
+
+ENDED_JOBS_SHOWN = 20
+_ENDED = ("succeeded", "failed")
+
+
+def jobs(arguments: Namespace) -> None:
+    site = connect(arguments.conn)
+    listed: dict[str, list[dict[str, Any]]] = {"jobs": [], "services": []}
+    for kind, folder, row in (
+        ("jobs", site.workspace.jobs, _job_row),
+        ("services", site.workspace.services, _service_row),
+    ):
+        for name in site.workspace.folders(folder):
+            try:
+                listed[kind] += filter(None, [row(site, name)])
+            except FormatError as error:
+                print(f"tfsub: {error}", file=sys.stderr)
+    listed["jobs"].sort(key=lambda job: job["created"], reverse=True)
+    if not arguments.all:
+        old = [job for job in listed["jobs"] if job["status"] in _ENDED][ENDED_JOBS_SHOWN:]
+        listed["jobs"] = [job for job in listed["jobs"] if job not in old]
+    if arguments.json:
+        print(json.dumps(listed, indent=2))
+    elif not any(listed.values()):
+        print(f"There are no jobs or services in {site.workspace.uri}.")
+    else:
+        for kind, rows in listed.items():
+            _print_table(kind, rows)
+
+
+def logs(arguments: Namespace) -> None:
+    found = _find(connect(arguments.conn), arguments.name)
+    relay = LogRelay(found.site.workspace.store, lambda line: print(line, flush=True), only=arguments.replica)
+    while True:
+        folders, replicas, ended = _job_logs(found) if isinstance(found, Job) else _service_logs(found)
+        if arguments.replica not in (None, *replicas):
+            raise SpecError(f'--replica: there is no "{arguments.replica}". {suggestion(arguments.replica, replicas)}')
+        done = ended or not arguments.follow
+        relay.pump(folders, done)
+        if done:
+            return
+        time.sleep(max(found.site.poll_interval, 0.5))
+
+
+def kill(arguments: Namespace) -> None:
+    found = _find(connect(arguments.conn), arguments.name)
+    if isinstance(found, Service):
+        found.stop()
+        print(f"Service {found.name} is stopped.")
+        return
+    killed = Failure.of(JobKilled, "The job was killed with `tfsub kill`.")
+    record = found.cancel(killed)
+    if not found.site.backend.observe(record.launch).gone:
+        found.site.backend.cancel(record.launch)
+        print(f"Job {found.name} was told to stop, and has not yet.")
+    else:
+        print(f"Job {found.name} is killed." if record.failure == killed else f"Job {found.name} had {record.status}.")
+
+
+def _find(site: Site, name: str) -> Job | Service:
+    known: dict[str, Job | Service] = {
+        **{each: Service(site, each) for each in site.workspace.folders(site.workspace.services)},
+        **{each: Job(site, each) for each in site.workspace.folders(site.workspace.jobs)},
+    }
+    if name not in known:
+        near = suggestion(name, known)
+        cure = near if near.startswith("Did") else "`tfsub jobs` lists them."
+        raise SpecError(f'There is no job or service "{name}" in {site.workspace.uri}. {cure}')
+    return known[name]
+
+
+def _status(site: Site, record: JobRecord) -> str:
+    """A job that nobody waits for has a stale record, so it is judged afresh. Nothing is changed."""
+    if record.phase in (Phase.SUBMITTING, Phase.STOPPING, Phase.FINISHING, Phase.ENDED):
+        return record.status
+    view = look(site, record)
+    decision = decide(record, view, time.time())
+    if decision.phase == Phase.STOPPING:
+        gone = view.observation is not None and view.observation.gone
+        return "awaits restart" if decision.restart else "failed" if gone else "failing"
+    return "succeeded" if decision.phase == Phase.FINISHING else decision.phase.value
+
+
+def _job_row(site: Site, name: str) -> dict[str, Any] | None:
+    record = Job(site, name).revisions.load()
+    if record is None:
+        return None
+    origin = record.origin
+    index = f"[{origin.map_index}]" if origin.map_index >= 0 else ""
+    return {
+        "name": name,
+        "status": _status(site, record),
+        "attempt": record.attempt,
+        "created": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="seconds"),
+        "task": f"{origin.dag_id}.{origin.task_id}{index}" if origin.dag_id else None,
+        "run_id": origin.run_id if origin.dag_id else None,
+    }
+
+
+def _service_row(site: Site, name: str) -> dict[str, Any] | None:
+    record = Service(site, name).revisions.load()
+    if record is None:
+        return None
+    wanted = [(record.rollout.replicas, record.rollout.version)] if record.rollout else []
+    wanted += [(record.live, record.version)] if record.live and record.version else []
+    for replicas, version in wanted:
+        status = Status.look(site, name, replicas)
+        if not status.not_serving(version):
+            return {
+                "name": name,
+                "status": "serving",
+                "version": version,
+                "endpoints": status.result(version)["endpoints"],
+            }
+    state = "starting" if record.rollout else "not answering" if record.live else "stopped"
+    return {"name": name, "status": state, "version": None, "endpoints": []}
+
+
+def _job_logs(job: Job) -> tuple[list[str], list[str], bool]:
+    record = job.load()
+    folders = [attempt_folder(job.site, job.name, attempt) for attempt in range(1, record.attempt + 1)]
+    replicas = [f"{name}-{index}" for name, role in record.work.spec.roles().items() for index in range(role.replicas)]
+    return folders, replicas, _status(job.site, record) in _ENDED
+
+
+def _service_logs(service: Service) -> tuple[list[str], list[str], bool]:
+    store, record = service.site.workspace.store, service.revisions.load()
+    names = service.site.workspace.folders(join(service.site.workspace.services, service.name, "launches"))
+    launches = [launch_folder(service.site, service.name, name) for name in names]
+    planned = {folder.uri: (plan.modified, folder) for folder in launches if (plan := store.stat(folder.plan))}
+    folders = sorted(planned, key=lambda uri: planned[uri][0])
+    count = store.read_json(planned[folders[-1]][1].plan)["roles"][ROLE]["replicas"] if folders else 0
+    return folders, [f"{ROLE}-{index}" for index in range(count)], not (record and (record.live or record.rollout))
+
+
+def _print_table(title: str, rows: list[dict[str, Any]]) -> None:
+    if not rows:
+        return
+    table = Table(
+        title.removesuffix("s").upper(), *(key.upper() for key in list(rows[0])[1:]), box=None, pad_edge=False
+    )
+    for row in rows:
+        cells = (" ".join(value) if isinstance(value, list) else value for value in row.values())
+        table.add_row(*(Text(str(cell or "-")) for cell in cells))
+    # Wide enough that no name is ever cut, since names get copied into other commands.
+    Console(width=10_000).print(table)

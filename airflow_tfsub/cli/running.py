@@ -1,0 +1,66 @@
+"""`tfsub run` and `tfsub render`."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+from airflow_tfsub.agent.store import unique
+from airflow_tfsub.backends.site import LOCAL, Site
+from airflow_tfsub.cli.connections import connect, offline_site
+from airflow_tfsub.errors import JobInterrupted, SpecError
+from airflow_tfsub.spec.job_file import load_job
+from airflow_tfsub.spec.values import suggestion
+from airflow_tfsub.training.following import Follower
+from airflow_tfsub.training.identity import Origin, Try
+from airflow_tfsub.training.planning import make_launch, prepare_work
+from airflow_tfsub.training.record import Failure
+from airflow_tfsub.training.submission import new_record, start
+
+# The connection type behind each --backend.
+_BACKENDS = {"local": LOCAL}
+
+
+def run(arguments: Namespace) -> None:
+    spec, folder = load_job(arguments.job)
+    site = connect(arguments.conn)
+    output = sys.stderr if arguments.json else sys.stdout
+    job = start(site, _origin(site, arguments.job), Try(unique()), lambda: prepare_work(site, spec, folder))
+    try:
+        result = Follower(job, lambda line: print(line, file=output, flush=True)).wait()
+    except BaseException:
+        # A job that has ended is left as it is.
+        record = job.cancel(Failure.of(JobInterrupted, "`tfsub run` was interrupted, and cancelled the job."))
+        if arguments.json and record.failure:
+            print(json.dumps({"job": job.name, "error": record.failure.kind, "message": record.failure.message}))
+        if record.failure and isinstance(record.failure.error(), JobInterrupted):
+            with contextlib.suppress(OSError):
+                print(record.failure.message, file=sys.stderr)
+        raise
+    if arguments.json:
+        print(json.dumps(result, indent=2))
+        return
+    print(f"Job {job.name} succeeded.")
+    for key in ("saved_model_path", "output_path", "metrics"):
+        if result[key]:
+            print(f"  {key}: {result[key]}")
+
+
+def render(arguments: Namespace) -> None:
+    if arguments.backend not in _BACKENDS:
+        raise SpecError(f'--backend: this release has no "{arguments.backend}". {suggestion("", _BACKENDS)}')
+    spec, folder = load_job(arguments.job)
+    site = offline_site(_BACKENDS[arguments.backend])
+    origin = _origin(site, arguments.job)
+    record = new_record(origin.job_name(1), origin, Try(unique()), prepare_work(site, spec, folder, dry=True))
+    launch = make_launch(site, record)
+    for note in site.backend.unhonoured(launch):
+        print(note, file=sys.stderr)
+    print(json.dumps(site.backend.render(launch), indent=2))
+
+
+def _origin(site: Site, path: str) -> Origin:
+    return Origin(site.settings.deployment, None, unique(), Path(path).stem)

@@ -1,0 +1,1 @@
+"""Thin adapters from Airflow tasks to the layers below."""

@@ -1,0 +1,77 @@
+"""What DataPrepOperator and TFTrainOperator share: run one job."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from airflow_tfsub.operators.base import no_useless_retries
+from airflow_tfsub.operators.launching import Duration, LaunchingOperator
+from airflow_tfsub.spec.job import JobSpec, parse_job
+
+if TYPE_CHECKING:
+    from airflow.sdk import Context
+
+COMMON_ARGUMENTS = (
+    *("code", "command", "requirements", "environment", "python", "image", "env", "resources"),
+    *("input_path", "output_path", "staging", "max_restarts", "queue", "scheduler"),
+    *("queue_timeout", "startup_timeout", "timeout"),
+)
+
+
+class JobOperator(LaunchingOperator):
+    TRAINING: ClassVar[bool]
+
+    def __init__(
+        self,
+        *,
+        code: str | Any = None,
+        command: str | Sequence[Any] | Any = None,
+        input_path: str | Any = None,
+        output_path: str | Any = None,
+        staging: str | Any = None,
+        max_restarts: int | Any = None,
+        scheduler: str | Any = None,
+        queue_timeout: Duration = None,
+        timeout: Duration = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.code = code
+        self.command = command
+        self.input_path = input_path
+        self.output_path = output_path
+        self.staging = staging
+        self.max_restarts = max_restarts
+        self.scheduler = scheduler
+        self.queue_timeout = queue_timeout
+        self.timeout = timeout
+
+    @classmethod
+    def check(cls, given: Mapping[str, Any], folder: str | None) -> JobSpec:
+        return parse_job(given, folder)
+
+    def read_spec(self, folder: str) -> tuple[JobSpec, str]:
+        """The job, and the folder at which its requirements' paths start."""
+        return self.check(self.arguments(self.ARGUMENTS), folder), folder
+
+    def execute(self, context: Context) -> dict[str, Any]:
+        from airflow_tfsub.training.identity import Try
+        from airflow_tfsub.training.planning import prepare_work
+        from airflow_tfsub.training.submission import start
+        from airflow_tfsub.triggers.watches import JobWatch
+
+        began, task = time.time(), context["ti"]
+        this_try = Try(str(task.id), task.try_number, task.max_tries, self.retries or 0)
+        with no_useless_retries():
+            site = self.site()
+            # Read only when it is needed: a retry adopts a live job even if the code has moved since.
+            job = start(
+                site,
+                self.origin(context, site),
+                this_try,
+                lambda: prepare_work(site, *self.read_spec(self.dag_folder or "."), training=self.TRAINING),
+            )
+            watch = JobWatch(conn_id=self.conn_id, job=job.name, watcher=this_try.id, until_submitted=not self.wait)
+            return self.wait_for(watch, context, began)

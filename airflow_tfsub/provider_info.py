@@ -1,0 +1,58 @@
+"""What Airflow learns about this provider. It is read at every start, so it imports nothing."""
+
+from __future__ import annotations
+
+from typing import Any
+
+
+def _option(kind: str, default: str, description: str) -> dict[str, Any]:
+    return {"type": kind, "default": default, "description": description, "example": None, "version_added": "0.1.0"}
+
+
+def _field(label: str, kind: str, description: str, **schema: Any) -> dict[str, Any]:
+    return {"label": label, "description": description, "schema": {"type": [kind, "null"], **schema}}
+
+
+def _modules(folder: str, *names: str) -> list[dict[str, Any]]:
+    return [{"integration-name": "TensorFlow", "python-modules": [f"airflow_tfsub.{folder}.{name}" for name in names]}]
+
+
+_LOCAL_CONNECTION = {
+    "connection-type": "tfsub_local",
+    "hook-class-name": "airflow_tfsub.hooks.local.LocalHook",
+    "hook-name": "TensorFlow on this machine",
+    "ui-field-behaviour": {
+        "hidden-fields": ["host", "port", "schema", "login", "password"],
+        "relabeling": {},
+        "placeholders": {},
+    },
+    "conn-fields": {
+        "workspace": _field("Workspace", "string", "Folder for code, outputs and models. Default: [tfsub] workspace."),
+        "python": _field("Python", "string", "The replicas' interpreter. Default: the one that runs Airflow."),
+        "enforce_memory": _field("Enforce memory", "boolean", "Kill a replica that exceeds its memory.", default=True),
+    },
+}
+
+_OPTIONS = {
+    "workspace": _option("string", "", "Storage root of connections that name none. Empty means $AIRFLOW_HOME/tfsub."),
+    "deployment": _option("string", "default", "Tells apart Airflow deployments that share a workspace or a cluster."),
+    "poll_interval": _option("float", "", "Seconds between looks at a job. Empty lets the backend choose."),
+    "queue_timeout": _option("float", "86400", "Default for the seconds that a job may wait in a queue."),
+    "startup_timeout": _option("float", "1800", "Default for the seconds in which all replicas must have started."),
+    "timeout": _option("float", "604800", "Default for the seconds that a job may run, restarts included."),
+}
+
+
+def get_provider_info() -> dict[str, Any]:
+    return {
+        "package-name": "airflow-tfsub",
+        "name": "TensorFlow training and serving",
+        "description": "Takes an unmodified TensorFlow script from data to a served model.",
+        "integrations": [{"integration-name": "TensorFlow", "external-doc-url": "https://www.tensorflow.org/"}],
+        "operators": _modules("operators", "prepare", "train", "export", "serve"),
+        "sensors": _modules("sensors", "data", "train", "serve"),
+        "hooks": _modules("hooks", "local"),
+        "triggers": _modules("triggers", "watch"),
+        "connection-types": [_LOCAL_CONNECTION],
+        "config": {"tfsub": {"description": "Settings of airflow-tfsub.", "options": _OPTIONS}},
+    }

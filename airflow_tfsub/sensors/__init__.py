@@ -1,0 +1,1 @@
+"""Thin adapters from Airflow sensors to the layers below."""

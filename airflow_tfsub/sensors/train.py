@@ -1,0 +1,43 @@
+"""The sensor that sees a job through."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from airflow_tfsub.operators.base import naming, template_fields
+from airflow_tfsub.sensors.base import WatchSensor
+from airflow_tfsub.spec.waits import JobWait
+
+if TYPE_CHECKING:
+    from airflow.sdk import Context
+
+    from airflow_tfsub.triggers.watches import Watch
+
+
+class TFTrainSensor(WatchSensor):
+    """Supervise a job that was started with ``wait=False``, and return what its operator would have.
+
+    It relays the logs and makes the restarts. Its time-out cancels the job, and its retry resumes one that failed.
+
+    :param job: that operator's output, or a job's name.
+    """
+
+    template_fields = template_fields("job")
+
+    def __init__(self, *, job: str | Any = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.job = job
+        with naming(self.task_id):
+            JobWait.parse(self.early_arguments(["job"]))
+
+    def make_watch(self, context: Context) -> Watch:
+        from airflow_tfsub.training.submission import take_over
+        from airflow_tfsub.training.supervisor import Job
+        from airflow_tfsub.triggers.watches import JobWatch
+
+        name, task = JobWait.parse(self.arguments(["job"])).job, context["ti"]
+        self.follow_connection(self.job)
+        watch = JobWatch(conn_id=self.conn_id, job=name, watcher=str(task.id))
+        job = Job(watch.site, name)
+        take_over(job, watch.watcher, (lambda: job.load().work) if task.try_number > 1 else None)
+        return watch

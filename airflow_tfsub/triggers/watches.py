@@ -1,0 +1,129 @@
+"""The things that a task can wait for. Workers and triggerers poll the same objects, so their outcomes agree."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from airflow_tfsub.agent.store import join
+from airflow_tfsub.backends.site import Site
+from airflow_tfsub.errors import FormatError, JobInterrupted, Unavailable
+from airflow_tfsub.hooks.connections import site_for
+from airflow_tfsub.serving.service import Service
+from airflow_tfsub.storage.stores import store_for
+from airflow_tfsub.training.following import Follower
+from airflow_tfsub.training.record import Failure, Phase
+from airflow_tfsub.training.supervisor import Job
+
+FORMAT_VERSION = 1
+# How long the workspace or the cluster may fail to answer before the task gives up.
+OUTAGE_SECONDS = 600.0
+
+Emit = Callable[[str], None]
+
+
+@dataclass(kw_only=True)
+class Watch(ABC):
+    conn_id: str
+    interval: float | None = None  # a sensor's own; otherwise the site's
+    # For deferred tasks, whose time limits Airflow does not keep: when, and the name of the argument that set it.
+    deadline: float | None = None
+    limit: str | None = None
+
+    def __post_init__(self) -> None:
+        self._outage_since: float | None = None
+
+    @functools.cached_property
+    def site(self) -> Site:
+        return site_for(self.conn_id)
+
+    @abstractmethod
+    def look(self, emit: Emit) -> dict[str, Any] | None: ...
+
+    def give_up(self, why: str) -> None:  # noqa: B027 - a sensor that only looks has nothing to undo
+        """Leave nothing running that only this task wanted."""
+
+    def poll(self, emit: Emit) -> dict[str, Any] | None:
+        """The result, or None if it is not there yet. A passing fault is no verdict."""
+        try:
+            result = self.look(emit)
+        except (Unavailable, OSError) as error:
+            if self._outage_since is None:
+                self._outage_since = time.monotonic()
+                emit(f"No answer; trying for up to {OUTAGE_SECONDS:g} s: {error}")
+            if time.monotonic() - self._outage_since > OUTAGE_SECONDS:
+                raise Unavailable(f"There was no answer for {OUTAGE_SECONDS:g} s: {error}") from error
+            return None
+        self._outage_since = None
+        return result
+
+    def to_json(self) -> dict[str, Any]:
+        kind = next(name for name, kind in _KINDS.items() if isinstance(self, kind))
+        return {"format_version": FORMAT_VERSION, "kind": kind, **dataclasses.asdict(self)}
+
+    @staticmethod
+    def from_json(data: dict[str, Any]) -> Watch:
+        fields = dict(data)
+        if fields.pop("format_version") > FORMAT_VERSION:
+            raise FormatError("This task was deferred by a newer airflow-tfsub. Upgrade it on every Airflow machine.")
+        return _KINDS[fields.pop("kind")](**fields)
+
+
+@dataclass(kw_only=True)
+class JobWatch(Watch):
+    job: str
+    watcher: str
+    until_submitted: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._follower: Follower | None = None
+
+    def look(self, emit: Emit) -> dict[str, Any] | None:
+        if self.until_submitted:
+            record = Job(self.site, self.job).advance()
+            if record.phase not in (Phase.SUBMITTING, Phase.STOPPING) and not record.failure:
+                emit(f"Job {self.job} is submitted.")
+                return {"job": self.job, "conn_id": self.conn_id}
+        self._follower = self._follower or Follower(Job(self.site, self.job), emit)
+        return self._follower.poll()
+
+    def give_up(self, why: str) -> None:
+        Job(self.site, self.job).cancel(Failure.of(JobInterrupted, f"{why} Its job was cancelled."), self.watcher)
+
+
+@dataclass(kw_only=True)
+class ServiceWatch(Watch):
+    service: str
+    version: int | None = None
+    rollout: str | None = None
+    owns_rollout: bool = False
+
+    def look(self, emit: Emit) -> dict[str, Any] | None:
+        return Service(self.site, self.service).poll(self.rollout, self.version)
+
+    def give_up(self, why: str) -> None:
+        if self.rollout and self.owns_rollout:
+            Service(self.site, self.service).abandon(self.rollout, why)
+
+
+@dataclass(kw_only=True)
+class PathWatch(Watch):
+    uri: str
+    marker: str | None = None
+
+    def look(self, emit: Emit) -> dict[str, Any] | None:
+        store = store_for(self.uri, "path")
+        found = store.stat(join(self.uri, self.marker) if self.marker else self.uri)
+        # Writers make the folder first, and Hadoop's keep their drafts in it under such names.
+        if found and found.is_folder and not any(entry.name[0] not in "._" for entry in store.entries(self.uri)):
+            return None
+        return {"uri": self.uri} if found else None
+
+
+_KINDS: dict[str, type[Watch]] = {"job": JobWatch, "service": ServiceWatch, "path": PathWatch}

@@ -1,0 +1,25 @@
+"""Retrain a digit classifier every day, and serve it if it is good enough.
+
+With no `tfsub_default` connection defined, it all runs on the Airflow worker's machine.
+"""
+
+from airflow.sdk import DAG
+
+from airflow_tfsub import DataPrepOperator, ModelExportOperator, ModelServeOperator, TFTrainOperator
+
+with DAG("retrain_digits", schedule="@daily", default_args={"conn_id": "tfsub_default"}, doc_md=__doc__):
+    data = DataPrepOperator(task_id="prepare", code="digits/", command="python prepare.py --out %output_path%")
+    train = TFTrainOperator(
+        task_id="train",
+        code="digits/",
+        command=(
+            "python train.py --data %input_path% --checkpoints %checkpoint_path% --logs %log_dir% "
+            "--export %saved_model_path%"
+        ),
+        workers=2,
+        resources="memory=2G,vcores=1",
+        input_path=data.output,
+        max_restarts=2,
+    )
+    model = ModelExportOperator(task_id="export", model=train.output, name="digits", require={"accuracy": ">= 0.95"})
+    ModelServeOperator(task_id="serve", model=model.output)

@@ -1,0 +1,12 @@
+"""Run a command in a network namespace of its own, with only loopback. Where there can be none, run it as it is."""
+
+import os
+import sys
+
+from airflow_tfsub.agent.confine import enter_namespace
+
+try:
+    enter_namespace()
+except (OSError, AttributeError) as error:
+    print(f"No network namespace here ({error}), so TensorFlow will listen on every interface.", file=sys.stderr)
+os.execv(sys.argv[1], sys.argv[1:])
