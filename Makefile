@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+CONDA := .cache/conda.tar.gz
 # TensorFlow listens on every interface, so it runs in a network namespace where the machine allows one.
 ISOLATED := $(BIN)/python tests/isolate.py
 
@@ -9,7 +10,7 @@ ISOLATED := $(BIN)/python tests/isolate.py
 demo: $(READY)
 	$(BIN)/tfsub demo --dir .demo
 
-test: $(READY)
+test: $(READY) $(if $(shell command -v micromamba),$(CONDA))
 	$(ISOLATED) $(BIN)/pytest -m "not backend" -n 2 --dist loadgroup $(ARGS)
 
 # The backend contract, on every backend that there is.
@@ -33,6 +34,11 @@ $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/uv || { $(PYTHON) -m venv .venv && $(BIN)/python -m pip install -q -c constraints.txt uv; }
 	$(BIN)/uv pip install -q --python $(BIN)/python --compile-bytecode -c constraints.txt -e '.[tensorflow]' --group dev
 	touch $@
+
+# A packed conda environment, with the oldest Python that the agent runs on. Its tests are skipped without micromamba.
+$(CONDA): | $(READY)
+	micromamba create -q -y -p $(CURDIR)/.cache/conda --override-channels -c conda-forge python=3.8
+	$(BIN)/conda-pack -q -f -p .cache/conda -o $@
 
 constraints: $(READY)
 	head -n 1 constraints.txt > .venv/constraints.txt

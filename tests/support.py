@@ -1,0 +1,160 @@
+"""Helpers for tests that run real processes."""
+
+import json
+import shutil
+import textwrap
+import time
+import urllib.error
+import urllib.request
+import uuid
+import zipfile
+from pathlib import Path
+
+import psutil
+
+from airflow_tfsub.agent.plan import Folder
+from airflow_tfsub.spec.job import parse_job
+from airflow_tfsub.training.following import Follower
+from airflow_tfsub.training.identity import Origin, Try
+from airflow_tfsub.training.paths import attempt_folder
+from airflow_tfsub.training.planning import prepare_work
+from airflow_tfsub.training.submission import start
+
+ROOT = Path(__file__).parent.parent
+SCRIPTS = ROOT / "tests" / "scripts"
+DIGITS = ROOT / "dags" / "digits"
+DIGITS_COMMAND = (
+    "python train.py --data %input_path% --checkpoints %checkpoint_path% --logs %log_dir% --export %saved_model_path%"
+)
+# What every script given to `Jobs` can use.
+PRELUDE = """
+import json, os, pathlib, signal, subprocess, sys, time
+E = os.environ
+ME, ATTEMPT = E["TFSUB_JOB_NAME"] + "-" + E["TFSUB_TASK_INDEX"], int(E["TFSUB_ATTEMPT"])
+def path(name): return pathlib.Path(E["TFSUB_" + name.upper()])
+def wait_for(file):
+    while not os.path.exists(file): time.sleep(0.02)
+"""
+
+
+def eventually(check, seconds=120, interval=0.05):
+    """The first true value of `check()`. The limit only keeps a broken test from hanging."""
+    deadline = time.monotonic() + seconds
+    while not (value := check()):
+        assert time.monotonic() < deadline, f"still not so after {seconds} s"
+        time.sleep(interval)
+    return value
+
+
+def processes(workspace):
+    """Every live process that was launched from this workspace, found without our own records."""
+    found = psutil.process_iter(["environ"])
+    return [each for each in found if (each.info["environ"] or {}).get("TFSUB_LAUNCH", "").startswith(f"{workspace}/")]
+
+
+def take_down(site):
+    for name in site.backend.launches():
+        site.backend.cancel(name)
+    eventually(lambda: not processes(site.workspace.uri), 60)
+
+
+def http(url, body=None, headers=None, method=None):
+    """The status and the parsed answer."""
+    data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
+    request = urllib.request.Request(url, data, headers or {}, method=method)
+    try:
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=60) as response:
+            return response.status, json.load(response)
+    except urllib.error.HTTPError as error:
+        return error.code, json.load(error)
+
+
+def make_wheel(folder, name, version="1.0", requires=(), tag="py3-none-any", source="", script=None):
+    folder.mkdir(parents=True, exist_ok=True)
+    path, info = folder / f"{name}-{version}-{tag}.whl", f"{name}-{version}.dist-info"
+    needs = "".join(f"Requires-Dist: {each}\n" for each in requires)
+    files = {
+        f"{name}/__init__.py": f"__version__ = {version!r}\n{source}",
+        f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{needs}",
+        f"{info}/WHEEL": f"Wheel-Version: 1.0\nGenerator: tests\nRoot-Is-Purelib: true\nTag: {tag}\n",
+        **({f"{info}/entry_points.txt": f"[console_scripts]\n{script} = {name}:main\n"} if script else {}),
+    }
+    with zipfile.ZipFile(path, "w") as wheel:
+        for member, text in files.items():
+            wheel.writestr(member, text)
+        wheel.writestr(f"{info}/RECORD", "".join(f"{member},,\n" for member in [*files, f"{info}/RECORD"]))
+    return path
+
+
+def copy_of(source, tmp_path):
+    return Path(shutil.copytree(source, tmp_path / f"{source.name}-{uuid.uuid4().hex[:6]}"))
+
+
+class Run:
+    """A job, and the lines that its task's log would hold."""
+
+    def __init__(self, job):
+        self.job = job
+        self.lines = []
+        self._follower = Follower(job, self.lines.append)
+
+    @property
+    def log(self):
+        return "\n".join(self.lines)
+
+    def wait(self):
+        self.result = self._follower.wait()
+        return self
+
+    def until(self, text):
+        def seen():
+            ended = self._follower.poll()
+            assert text in self.log or not ended, f"the job ended without {text!r}:\n{self.log}"
+            return text in self.log
+
+        eventually(seen, 240)
+        return self
+
+    def said(self, replica):
+        return [line.partition("] ")[2] for line in self.lines if line.startswith(f"[{replica}] ")]
+
+    def report(self, replica):
+        site = self.job.site
+        folder = attempt_folder(site, self.job.name, self.job.load().attempt)
+        return Folder(site.workspace.store, folder).read_report(replica)
+
+
+class Jobs:
+    def __init__(self, site, folder):
+        self.site, self.folder = site, folder
+
+    def start(self, script=None, *, run_id=None, this_try=None, **arguments):
+        """`script` is Python source that becomes the job's code and command."""
+        if script is not None:
+            code = self.folder / f"code-{uuid.uuid4().hex[:6]}"
+            code.mkdir()
+            (code / "script.py").write_text(PRELUDE + textwrap.dedent(script))
+            arguments = {"code": str(code), "command": "python script.py", **arguments}
+        spec = parse_job({"resources": "memory=2G", **arguments}, str(self.folder))
+        origin = Origin("test", "dag", run_id or uuid.uuid4().hex, "train")
+        job = start(self.site, origin, this_try or Try("try"), lambda: prepare_work(self.site, spec, str(self.folder)))
+        job.advance()
+        return Run(job)
+
+    def run(self, script=None, **arguments):
+        return self.start(script, **arguments).wait()
+
+    def processes(self):
+        return processes(self.site.workspace.uri)
+
+    def assert_nothing_runs(self):
+        """A keeper that has written its last status may need a moment more to exit; nothing else may."""
+        assert all("keeper" in " ".join(_command_line(each)) or not _command_line(each) for each in self.processes())
+        eventually(lambda: not self.processes(), 10)
+
+
+def _command_line(process):
+    try:
+        return process.cmdline()
+    except psutil.Error:
+        return []

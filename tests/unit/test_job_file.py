@@ -1,0 +1,93 @@
+import json
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from airflow_tfsub.errors import SpecError
+from airflow_tfsub.spec.job_file import load_job
+
+TEXT = """\
+# A comment
+x-small: &small {resources: "memory=1G"}
+<<: *small
+command: python train.py
+code: code
+workers: 2
+env: {A: on, B: 1.10, C: 010, D: "é😀"}
+"""
+
+
+@pytest.fixture
+def write(tmp_path):
+    (tmp_path / "code").mkdir()
+
+    def write(content):
+        (tmp_path / "job.yaml").write_bytes(content if isinstance(content, bytes) else content.encode())
+        return str(tmp_path / "job.yaml")
+
+    return write
+
+
+def test_text_stays_as_typed_and_paths_start_at_the_file(write, tmp_path):
+    spec, folder = load_job(write(TEXT))
+    assert spec.env == {"A": "on", "B": "1.10", "C": "010", "D": "é😀"}
+    assert (spec.code, folder) == (str(tmp_path / "code"), str(tmp_path))
+    assert spec.roles()["worker"].replicas == 2
+
+
+def test_other_encodings_and_json_give_the_same_job(write):
+    spec, _ = load_job(write(TEXT))
+    as_json = {"resources": "memory=1G", "command": "python train.py", "code": "code", "workers": 2, "env": spec.env}
+    for content in (
+        TEXT.encode("utf-8-sig"),
+        TEXT.encode("utf-16"),
+        TEXT.replace("\n", "\r\n"),
+        f"---\n{TEXT}---\n",
+        json.dumps(as_json, indent="\t"),
+    ):
+        assert load_job(write(content))[0] == spec
+
+
+def test_arguments_override_the_file_and_start_at_their_own_folder(write, tmp_path):
+    (tmp_path / "dags" / "other").mkdir(parents=True)
+    spec, _ = load_job(write(TEXT), {"workers": 5, "code": "other", "ps": None}, str(tmp_path / "dags"))
+    assert (spec.workers.replicas, spec.code) == (5, str(tmp_path / "dags" / "other"))
+
+
+BOMB = "x-0: &a0 [a]\n" + "".join(f"x-{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]\n" for n in range(1, 12))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (TEXT + "workers: 3\n", 'line 8: "workers" is given twice'),
+        (TEXT + "wrokers: 3\n", 'line 8: "wrokers" is not a known key. Did you mean "workers"?'),
+        (TEXT + "resources: memory=8\n", 'line 8: resources: "memory=8" has no unit'),
+        (TEXT + "ps:\n\treplicas: 1\n", "Indent with spaces"),
+        (TEXT + "---\ncommand: b\n", "a second document"),
+        (TEXT.encode().replace("é".encode(), b"\xe9"), "line 7: this is not UTF-8"),
+        ("", "a job file holds keys and values"),
+        ("- a\n", "a job file holds keys and values"),
+        ("a: &a [*a]\n", "Check its aliases"),
+        (BOMB, "Check its aliases"),
+        ("[" * 5000, "nested more than"),
+        ("#" * 2_000_000, "may hold 1 MB"),
+    ],
+    ids=range(12),
+)
+def test_what_is_wrong_or_ambiguous_is_refused_with_its_place(write, content, message):
+    with pytest.raises(SpecError, match=r"job\.yaml.*" + re.escape(message)):
+        load_job(write(content))
+
+
+@given(st.integers(0, len(TEXT)), st.text("\n\t :-&*[]{}\"'#|>!<?%@\0é", max_size=4))
+def test_a_mangled_file_gives_a_job_or_an_error_that_names_it(tmp_path_factory, position, noise):
+    path = tmp_path_factory.getbasetemp() / "mangled.yaml"
+    path.write_text((TEXT[:position] + noise + TEXT[position:]).replace("code: code", "code: ."))
+    try:
+        outcome = load_job(str(path))[0].roles()
+    except SpecError as error:
+        outcome = str(path) in str(error)
+    assert outcome
