@@ -15,7 +15,7 @@ SET_ASIDE = ".tfsub-set-aside"
 STATE_FILE = "checkpoint"
 # TensorFlow's drafts, the throw-away saves of workers other than the chief, and the usual names of other drafts.
 _TEMPORARY = re.compile(r"_temp(_[0-9a-f]+)?/|\.tempstate\d*$|\.tmp[0-9a-f]*$|(^|/)workertemp_|^" + SET_ASIDE)
-_GROWING = re.compile(r"tfevents|\.(log|csv|jsonl)$")
+_GROWING = re.compile(r"tfevents|\.(log|out|err|csv|jsonl)$")
 _DATA = re.compile(r"(.*)\.data-\d{5}-of-\d{5}")
 _STATE_LINE = re.compile(r'(\w+):\s*"?(.*?)"?\s*')
 

@@ -35,15 +35,21 @@ def _shell_line(line: str, values: dict[str, str]) -> str:
     """Put the values in so that each stays one piece of text, however the author quoted its placeholder."""
     pieces: list[str] = []
     quotes = [""]  # the open quote at each depth of $( )
-    escaped = False
+    escaped = in_comment = False
     for match in _TOKEN.finditer(line):
         token, name, quote = match.group(), match.group(1), quotes[-1]
+        starts_word = not escaped and (not pieces or pieces[-1] in (*" \t\n;&|(", "$("))
+        in_comment = token != "\n" and (in_comment or (token == "#" and not quote and starts_word))
+        if in_comment:
+            # An apostrophe in it opens no quote.
+            continue
         if name:
             value = values.get(name, "")
             # A value that needs quoting is never parsed by the shell at all: it comes from a variable.
             reference = "${" + variable(name) + "}"
             token = {"": f'"{reference}"', '"': reference, "'": f"'\"{reference}\"'"}[quote]
-            token = value if _PLAIN.fullmatch(value) else token
+            joins_a_name = re.search(r"\$\w*$", "".join(pieces))
+            token = value if _PLAIN.fullmatch(value) and not joins_a_name else token
             if escaped:
                 pieces.pop()
         elif escaped:
@@ -56,6 +62,7 @@ def _shell_line(line: str, values: dict[str, str]) -> str:
             quotes.append("")
         elif token == ")" and not quote and len(quotes) > 1:
             quotes.pop()
+        # Joined to its backslash, an escaped space does not end a word.
+        pieces.append(pieces.pop() + token if escaped and not name else token)
         escaped = token == "\\" and not escaped and quote != "'"
-        pieces.append(token)
     return "".join(pieces)

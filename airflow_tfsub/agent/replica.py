@@ -21,6 +21,8 @@ from .store import join, open_store, scheme_of
 PEER_FAILURE_SECONDS = 20.0
 # Their own time limits are this much later than the supervisor's, for the same reason.
 BACKSTOP_SECONDS = 30.0
+# A script that has printed a traceback may take this long to exit: TensorFlow first waits for its peers.
+DYING_SECONDS = 30.0
 
 
 class Replica(Agent):
@@ -85,7 +87,7 @@ class Replica(Agent):
         self._copier.join()
         if self._snapshots:
             with contextlib.suppress(OSError):
-                self._snapshots.take(lambda _: False, exited_well=well)
+                self._snapshots.take(lambda _: False, exited_well=well and not self.store.stat(self.folder.failed))
         self._paths.send_logs()
         if well:
             self._paths.send_results()
@@ -122,7 +124,9 @@ class Replica(Agent):
                 for name in names:
                     os.utime(os.path.join(parent, name), (self.plan.created - 1,) * 2)
         if snapshot or self._own_checkpoints or self.plan.attempt > 1:
-            snapshots.restore(self.store, snapshot, folder, self.plan.created)
+            note = snapshots.restore(self.store, snapshot, folder, self.plan.created)
+            if note:
+                self.say(note)
         if self.name == self.plan.leader:
             uri = join(self.plan.snapshots, str(self.plan.attempt))
             self._snapshots = snapshots.Snapshots(self.store, uri, folder, self.plan.created)
@@ -180,9 +184,14 @@ class Replica(Agent):
             wait = max(0.5, time.monotonic() - began - snapshots.OUTLIVE_SECONDS)
 
     def _lives_on(self, seconds: float) -> bool:
+        """Any replica may have written the file, so a failure of any counts."""
         if not self._ended.wait(seconds):
-            return self.command is not None and self.command.exit_code in (None, 0)
-        return self.report.reason is None and self.report.exit_code == 0
+            with open(self.log, "rb") as log:
+                log.seek(max(0, os.path.getsize(self.log) - 8192))
+                if b"Traceback (most recent call last)" in log.read():
+                    self._ended.wait(DYING_SECONDS)
+        failed = self._told_to_stop or self.report.reason or (self.command and self.command.exit_code)
+        return not failed and not self.store.stat(self.folder.failed)
 
     def _follow(self) -> None:
         attempt = self.plan.attempt

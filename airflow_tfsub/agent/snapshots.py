@@ -7,7 +7,9 @@ shared between an attempt's snapshots.
 from __future__ import annotations
 
 import contextlib
+import math
 import os
+import posixpath
 import time
 from typing import Any, Callable
 
@@ -19,8 +21,8 @@ from .store import FileStore, Store, join, unique
 # A script that crashes in mid-write closes the file too. So a file whose format we cannot check counts only
 # once the script has lived on for this long.
 OUTLIVE_SECONDS = 2.0
-# Such a file must also rest between two looks, unless it never does. One that is open for longer is a log.
-RESTLESS_SECONDS, ALWAYS_OPEN_SECONDS = 10.0, 60.0
+# Such a file must also rest between two looks, unless it never does. A new one that stays open is left out.
+RESTLESS_SECONDS, ALWAYS_OPEN_SECONDS = 10.0, 30.0
 
 
 def newest(store: Store, root: str, attempts: range) -> str | None:
@@ -31,18 +33,27 @@ def newest(store: Store, root: str, attempts: range) -> str | None:
     return None
 
 
-def restore(store: Store, snapshot: str | None, folder: str, since: float) -> None:
-    """Leave only trusted files in `folder`, which may be empty or may be the one that a dead attempt wrote to."""
+def restore(store: Store, snapshot: str | None, folder: str, since: float) -> str | None:
+    """Fill a new folder, or mend the one that a dead attempt wrote to. Returns what `roll_back` has to say."""
+    files = store.read_json(snapshot)["files"] if snapshot else {}
+    _download(store, {n: f for n, f in files.items() if not os.path.exists(os.path.join(folder, n))}, folder)
+    return roll_back(store, snapshot, folder, since, math.inf)
+
+
+def roll_back(store: Store, snapshot: str | None, folder: str, since: float, until: float) -> str | None:
+    """Swap each doubtful file of that time for the snapshot's, if it has one. Nothing is deleted."""
     files = store.read_json(snapshot)["files"] if snapshot else {}
     found = sort_out(folder, stamps_of(folder), since)
     doubtful = [name for name in found.opaque if list(found.stamps[name]) != files.get(name, {}).get("stamp")]
+    doubtful = [name for name in doubtful + found.broken if since <= found.stamps[name].modified <= until]
+    # A TensorFlow checkpoint's files go and come together.
+    prefixes = tuple(posixpath.splitext(name)[0] + "." for name in found.broken if name in doubtful)
+    doubtful += [name for name in found.broken if name.startswith(prefixes) and name not in doubtful]
     aside = os.path.join(folder, SET_ASIDE, unique())
-    for name in doubtful + found.broken:
-        if found.stamps[name].modified >= since:
-            os.makedirs(os.path.dirname(os.path.join(aside, name)), exist_ok=True)
-            os.replace(os.path.join(folder, name), os.path.join(aside, name))
-    missing = {name: file for name, file in files.items() if not os.path.exists(os.path.join(folder, name))}
-    _download(store, missing, folder)
+    for name in doubtful:
+        os.makedirs(os.path.dirname(os.path.join(aside, name)), exist_ok=True)
+        os.replace(os.path.join(folder, name), os.path.join(aside, name))
+    _download(store, {n: f for n, f in files.items() if n in doubtful or n.startswith(prefixes)}, folder)
 
     found = sort_out(folder, stamps_of(folder), since)
     for name in found.states:
@@ -51,6 +62,7 @@ def restore(store: Store, snapshot: str | None, folder: str, since: float) -> No
             FileStore().write(os.path.join(folder, name), text.encode())
         elif found.stamps[name].modified >= since:
             os.unlink(os.path.join(folder, name))
+    return f"moved what may be half written ({', '.join(doubtful[:10])}) to {aside}" if doubtful else None
 
 
 def follow(store: Store, snapshot: str, folder: str) -> None:
@@ -81,41 +93,46 @@ class Snapshots:
         self._copies: dict[tuple[str, Stamp], str] = {}
         self._kept: list[tuple[str, set[str]]] = []
         self._count = 0
-        self._waiting_since: float | None = None
+        self._names: set[str] = set()  # in the last snapshot
+        self._open_since: dict[str, float] = {}
+        self._restless_since: float | None = None
 
     def take(self, lives_on: Callable[[float], bool], exited_well: bool = False) -> None:
-        """`lives_on(seconds)` waits that long and tells whether the script has not failed meanwhile."""
+        """`lives_on(seconds)` waits that long and tells whether the job has not failed meanwhile."""
         stamps, before = stamps_of(self._folder), self._last_look
-        self._last_look = stamps
+        self._last_look = dict(stamps)
         if stamps == self._taken:
             return
         contents = sort_out(self._folder, stamps, self._since)
         changed = [name for name in contents.opaque if stamps[name] != self._taken.get(name)]
+        still_open = self._open_among(changed)
+        for name, since in still_open.items():
+            if time.monotonic() - since < ALWAYS_OPEN_SECONDS or name in self._names:
+                return
+            del stamps[name]
+            contents.opaque.remove(name)
+            changed.remove(name)
         if not changed and all(stamps[name] == self._taken.get(name) for name in contents.whole + contents.states):
             return
         # BackupAndRestore deletes its checkpoint when training ends; a failed export must still find it.
         if (self._had_checkpoint and not contents.whole) or (contents.broken and not contents.whole):
             return
-        if changed and not exited_well and not self._at_rest(contents, changed, before):
-            return
+        if not exited_well and any(stamps[name] != before.get(name) for name in changed):
+            self._restless_since = self._restless_since or time.monotonic()
+            if time.monotonic() - self._restless_since < RESTLESS_SECONDS:
+                return
         files = self._copy(contents)
         if files and (not changed or exited_well or lives_on(OUTLIVE_SECONDS)):
             self._commit(files)
-            self._taken, self._had_checkpoint, self._waiting_since = stamps, bool(contents.whole), None
+            self._taken, self._names, self._had_checkpoint = stamps, set(files), bool(contents.whole)
+            self._restless_since = None
 
-    def _at_rest(self, contents: Contents, changed: list[str], before: dict[str, Stamp]) -> bool:
-        self._waiting_since = self._waiting_since or time.monotonic()
-        waited = time.monotonic() - self._waiting_since
-        if waited < RESTLESS_SECONDS and any(contents.stamps[name] != before.get(name) for name in changed):
-            return False
-        writing = files_being_written()
-        still_open = [name for name in changed if os.path.realpath(os.path.join(self._folder, name)) in writing]
-        # Go on without them only where a checkpoint that we can verify would otherwise never be copied.
-        if still_open and not (contents.whole and waited > ALWAYS_OPEN_SECONDS):
-            return False
-        for name in still_open:
-            contents.opaque.remove(name)
-        return True
+    def _open_among(self, names: list[str]) -> dict[str, float]:
+        """Since when each of those that are open for writing has been so."""
+        writing = files_being_written() if names else set()
+        names = [name for name in names if os.path.realpath(os.path.join(self._folder, name)) in writing]
+        self._open_since = {name: self._open_since.get(name, time.monotonic()) for name in names}
+        return self._open_since
 
     def _copy(self, contents: Contents) -> dict[str, Any] | None:
         files: dict[str, Any] = {}

@@ -8,13 +8,14 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any
 
-from airflow_tfsub.errors import ModelRejected
+from airflow_tfsub.errors import ModelError, ModelRejected
 from airflow_tfsub.models.metrics import Metrics, read_metrics
 from airflow_tfsub.models.repository import Manifest, Repository
 from airflow_tfsub.models.saved_model import check_model, find_model
 from airflow_tfsub.spec.release import ExportSpec, Threshold
 from airflow_tfsub.spec.software import absolute
 from airflow_tfsub.spec.values import suggestion
+from airflow_tfsub.storage.published import publisher_of
 from airflow_tfsub.storage.stores import store_for
 from airflow_tfsub.storage.workspace import Workspace
 
@@ -23,9 +24,21 @@ def export_model(workspace: Workspace, given: Mapping[str, Any], folder: str, ru
     """`given` holds ModelExportOperator's arguments, and `run` says who exports."""
     spec = ExportSpec.parse(given)
     store = store_for(spec.model, "model")
-    source = find_model(store, absolute(spec.model, folder))
-    check_model(store, source)
+    location = absolute(spec.model, folder)
     trained = given["model"] if isinstance(given["model"], Mapping) else {}
+
+    def still_that_jobs() -> None:
+        """Its metrics must not vouch for another's weights."""
+        publisher = publisher_of(store, location)
+        if publisher and "job" in trained and publisher[0] != trained["job"]:
+            raise ModelError(
+                f"model: job {publisher[0]} has replaced what {trained['job']} wrote to {location}. Give each run "
+                "its own saved_model_path, or leave it out."
+            )
+
+    still_that_jobs()
+    source = find_model(store, location)
+    check_model(store, source)
     metrics = trained["metrics"] if "metrics" in trained else read_metrics(store, source)
     _gate(spec.require, metrics, source)
 
@@ -42,7 +55,8 @@ def export_model(workspace: Workspace, given: Mapping[str, Any], folder: str, ru
             code_hash=trained.get("code_hash"),
             inputs=trained.get("inputs", []),
             metrics=metrics,
-        )
+        ),
+        after_copy=still_that_jobs,
     )
     uri = repository.uri(manifest.name, manifest.version)
     return {"name": manifest.name, "version": manifest.version, "uri": uri, "metrics": manifest.metrics}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from airflow_tfsub.agent.store import join, unique
@@ -9,6 +10,7 @@ from airflow_tfsub.errors import ModelError
 from airflow_tfsub.models.metrics import Metrics
 from airflow_tfsub.models.saved_model import Signatures, check_model
 from airflow_tfsub.spec.values import suggestion
+from airflow_tfsub.storage.published import MARKER
 from airflow_tfsub.storage.records import Stored
 from airflow_tfsub.storage.stores import store_for
 from airflow_tfsub.storage.workspace import Workspace
@@ -58,8 +60,8 @@ class Repository:
         uri = join(self.uri(name, version), MANIFEST)
         return Manifest.from_bytes(self._store.read(uri), uri) if self._store.stat(uri) else None
 
-    def publish(self, manifest: Manifest) -> Manifest:
-        """Copy `manifest.source` in as the next version. It appears whole or not at all."""
+    def publish(self, manifest: Manifest, after_copy: Callable[[], None]) -> Manifest:
+        """Copy `manifest.source` in as the next version. It appears whole, or not at all if `after_copy` raises."""
         for version in reversed(self.versions(manifest.name)):
             earlier = self.manifest(manifest.name, version)
             if earlier and earlier.export_id == manifest.export_id:
@@ -68,12 +70,23 @@ class Repository:
         draft = join(self._workspace.models, manifest.name, f".draft-{unique()}")
         try:
             store_for(manifest.source, "model").copy_tree(manifest.source, draft)
+            after_copy()
+            self._store.delete(join(draft, MARKER))
             # The copy is what will be served, and the source may have changed since it was checked.
             manifest = manifest.but(signatures=check_model(self._store, draft))
             while True:
-                manifest = manifest.but(version=max([manifest.version, *self.versions(manifest.name)]) + 1)
+                manifest = manifest.but(version=self._issue_version(manifest.name))
                 self._store.write(join(draft, MANIFEST), manifest.to_bytes())
                 if self._store.rename(draft, self.uri(manifest.name, manifest.version)):
                     return manifest
         finally:
             self._store.delete(draft)
+
+    def _issue_version(self, name: str) -> int:
+        """Never the number of a deleted version, under which a server may still hold the old weights."""
+        issued = join(self._workspace.models, name, ".issued")
+        numbers = [int(entry.name) for entry in self._store.entries(issued) if entry.name.isdecimal()]
+        version = max([0, *numbers, *self.versions(name)]) + 1
+        while not self._store.create(join(issued, str(version)), b""):
+            version += 1
+        return version

@@ -75,9 +75,6 @@ class ModelServeOperator(LaunchingOperator):
                 version=rollout.version,
                 rollout=rollout.id,
                 owns_rollout=True,
+                until_submitted=not self.wait,
             )
-            if self.wait:
-                return self.wait_for(watch, context, began)
-            with self.watching(watch):
-                self.look()
-            return {"name": service.name, "version": rollout.version, "rollout": rollout.id, "conn_id": self.conn_id}
+            return self.wait_for(watch, context, began)

@@ -101,6 +101,12 @@ class WaitingOperator(TfsubOperator):
             if event.get("expired"):
                 kind = AirflowSensorTimeout if watch.limit == "timeout" else AirflowTaskTimeout
                 raise kind(f"The task reached its {watch.limit} while deferred. What it had started was cancelled.")
+            result = self.look()
+            if result is not None:
+                return result
+            # Deferring again would only go round in circles.
+            if event.get("error"):
+                raise Unavailable(f"The triggerer cannot follow what this worker can: {event['error']}")
         return self.wait_for(watch, context, time.time())
 
     def _defer(self, watch: Watch, context: Context) -> None:

@@ -27,7 +27,6 @@ class Rollout:
     id: str
     replicas: Replicas
     version: int
-    deadline: float
 
 
 class ServiceRecord(Revised):
@@ -35,6 +34,7 @@ class ServiceRecord(Revised):
     live: Replicas | None = None
     version: int | None = None  # what `live` serves
     rollout: Rollout | None = None  # under way
+    deadline: float = 0  # of the newest rollout
     last_rollout: str | None = None  # the id of the last one to end
     failure: str | None = None  # how that one failed
     retired: list[str] = []  # launches that have yet to be stopped

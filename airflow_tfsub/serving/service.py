@@ -42,6 +42,8 @@ class Service:
             log.warning("%s", note)
         deadline = time.time() + (spec.startup_timeout or self.site.settings.startup_timeout)
         self.revisions.save(ServiceRecord(name=self.name))
+        # A rollout that nobody waited for may have succeeded long ago.
+        self.advance()
         rollout = self.revisions.update(lambda record: self._with_rollout(record, wanted, version, deadline)).rollout
         assert rollout is not None
         return rollout
@@ -60,16 +62,28 @@ class Service:
     def poll(self, rollout: str | None, version: int | None = None) -> dict[str, Any] | None:
         """The service once all its replicas serve, after that rollout or with that version if one is named."""
         record = self.advance()
-        if record is None or record.retired or (record.rollout and rollout in (None, record.rollout.id)):
+        if record is None or record.retired:
             return None
         if rollout and record.last_rollout == rollout and record.failure:
             raise ServiceFailed(record.failure)
-        if rollout and record.last_rollout != rollout and (record.version != version or record.rollout):
-            raise ServiceFailed(f"Another rollout of service {self.name} took the place of this one.")
-        if not record.live or record.version is None or version not in (None, record.version):
+        if record.rollout and (rollout is None or record.rollout.version == version):
             return None
-        status = Status.look(self.site, self.name, record.live)
-        return None if status.not_serving(record.version) else status.result(record.version)
+        status = Status.look(self.site, self.name, record.live) if record.live else None
+        if status and record.version and version in (None, record.version) and not status.not_serving(record.version):
+            return status.result(record.version)
+        # A rollout that has ended has nothing more to wait for than a replica's restart.
+        if rollout and (not status or status.observation.gone):
+            raise ServiceFailed(record.failure or f"Service {self.name} has been stopped since its rollout.")
+        if rollout and record.version != version:
+            raise ServiceFailed(record.failure or f"Another rollout of service {self.name} took the place of this one.")
+        if rollout and time.time() > record.deadline:
+            raise ServiceFailed(f"Service {self.name} took version {version}, but not all of its replicas answer now.")
+        return None
+
+    def is_submitted(self) -> bool:
+        """Whether the replicas will get to the wanted version with nobody watching."""
+        record = self.advance()
+        return record is not None and not record.retired
 
     def abandon(self, rollout: str, why: str) -> None:
         """Give a rollout up, and go back to what was served before it."""
@@ -94,7 +108,8 @@ class Service:
     def _with_rollout(self, record: ServiceRecord, wanted: Replicas, version: int, deadline: float) -> ServiceRecord:
         under_way = record.rollout
         if under_way and _alike(under_way.replicas, wanted) and under_way.version == version:
-            return record.but(rollout=dataclasses.replace(under_way, deadline=deadline))
+            # Under a new id, so that the late kill of the try that began it cannot abandon it.
+            return record.but(rollout=dataclasses.replace(under_way, id=unique()), deadline=deadline)
         if under_way and under_way.replicas != record.live:
             record = _retiring(record, under_way.replicas)
         live = record.live
@@ -105,7 +120,7 @@ class Service:
         elif live and set(ports(self.site, live.spec)) & set(ports(self.site, wanted.spec)) - {0}:
             log.warning("The service's settings have changed and its port is fixed, so it stops before it starts anew.")
             record = _retiring(record, live).but(live=None, version=None)
-        return record.but(rollout=Rollout(unique(), wanted, version, deadline))
+        return record.but(rollout=Rollout(unique(), wanted, version), deadline=deadline)
 
     def _step(self, record: ServiceRecord) -> ServiceRecord:
         backend, rollout = self.site.backend, record.rollout
@@ -122,7 +137,7 @@ class Service:
             return record
         self._desire(rollout.replicas, rollout.version, rollout.id)
         status = Status.look(self.site, self.name, rollout.replicas)
-        if status.observation.state == State.MISSING and time.time() <= rollout.deadline:
+        if status.observation.state == State.MISSING and time.time() <= record.deadline:
             return self._submit(record, rollout.replicas)
         waiting = status.not_serving(rollout.version, rollout.id)
         if not waiting:
@@ -130,7 +145,7 @@ class Service:
             ended = {"rollout": None, "last_rollout": rollout.id, "failure": None}
             return record.but(live=rollout.replicas, version=rollout.version, **ended)
         problem = status.problem(rollout)
-        if not problem and time.time() > rollout.deadline:
+        if not problem and time.time() > record.deadline:
             problem = status.with_lines(waiting[0], f"{waiting[0]} did not serve it within startup_timeout.")
         return self._failed(record, problem) if problem else record
 

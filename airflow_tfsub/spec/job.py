@@ -120,6 +120,14 @@ def parse_job(given: Mapping[str, Any], folder: str | None) -> JobSpec:
         has_image = spec.image or any(role.image for role in spec.given_roles().values())
         if script and not spec.code and not has_image and known("code", "image"):
             raise SpecError(f"code: it is missing, and {field} runs {script}. Pass the folder or file that holds it.")
+    for field, env in {"env": spec.env, **{f"{a}.env": role.env for a, role in spec.given_roles().items()}}.items():
+        for name, value in env.items():
+            try:
+                commands.check_placeholders(value)
+            except ValueError as error:
+                raise SpecError(f"{field}: in {name}, {error}") from None
+            if commands.uses(value, "input_path") and not spec.input_path and known("input_path"):
+                raise SpecError(f"input_path: {field} uses %input_path%, but there is none. Pass input_path=.")
     if folder is None:
         return spec
     located = ("code", "environment", *PATHS)

@@ -10,6 +10,7 @@ from airflow_tfsub.agent.store import join
 from airflow_tfsub.training.logs import LogRelay
 from airflow_tfsub.training.paths import attempt_folder
 from airflow_tfsub.training.record import JobRecord, Phase
+from airflow_tfsub.training.results import unpublished
 from airflow_tfsub.training.supervisor import Job
 
 
@@ -31,6 +32,8 @@ class Follower:
             self._emit(f"Attempt {record.attempt - 1} failed, and all replicas start again.{cause}")
         self._tell(record)
         self._relay.pump(folders, ended=record.phase == Phase.ENDED)
+        if record.phase == Phase.ENDED and (left := unpublished(self._job.site, record)):
+            self._emit(f"What failed attempts wrote is not published, and is kept in {', '.join(left)}")
         if record.phase == Phase.ENDED and record.failure:
             raise record.failure.error()
         return record.result

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import os
 import posixpath
 
 from airflow_tfsub.agent.command import PATHS
 from airflow_tfsub.agent.plan import PathPlan
-from airflow_tfsub.agent.store import Store, join, scheme_of
+from airflow_tfsub.agent.store import join, scheme_of
 from airflow_tfsub.backends.site import Site
 from airflow_tfsub.errors import SpecError
 from airflow_tfsub.spec.job import JobSpec
+from airflow_tfsub.storage.published import check_replaceable
 from airflow_tfsub.storage.stores import has_store, store_for
 from airflow_tfsub.training.record import JobRecord
 
 RESULTS = ("output_path", "saved_model_path")
-MARKER = "_SUCCESS"
 
 
 def attempt_folder(site: Site, job: str, attempt: int) -> str:
@@ -23,6 +24,10 @@ def attempt_folder(site: Site, job: str, attempt: int) -> str:
 
 def snapshots_folder(site: Site, job: str) -> str:
     return join(site.workspace.jobs, job, "snapshots")
+
+
+def real(uri: str) -> str:
+    return os.path.realpath(uri) if scheme_of(uri) == "file" else uri.rstrip("/")
 
 
 def is_published(spec: JobSpec, field: str) -> bool:
@@ -61,9 +66,7 @@ def check_paths(site: Site, spec: JobSpec) -> None:
         raise SpecError(f"input_path: {spec.input_path} does not exist. A DataSensor can wait for it.")
     for field in RESULTS:
         if is_published(spec, field):
-            check_replaceable(store_for(getattr(spec, field), field), getattr(spec, field), field)
-    if spec.output_path and spec.output_path == spec.saved_model_path and is_published(spec, "output_path"):
-        raise SpecError("saved_model_path: it is the same as output_path. Give each a folder of its own.")
+            _check_result_path(site, spec, field)
     if spec.ps and spec.ps.replicas:
         for field in ("checkpoint_path", "saved_model_path"):
             if _is_staged(site, spec, getattr(spec, field) or site.workspace.uri):
@@ -73,21 +76,19 @@ def check_paths(site: Site, spec: JobSpec) -> None:
                 )
 
 
-def check_replaceable(store: Store, uri: str, field: str) -> None:
-    found = store.stat(uri)
-    if found and (not found.is_folder or (store.entries(uri) and publisher_of(store, uri) is None)):
-        raise SpecError(
-            f"{field}: {uri} holds files that no job published, and they would be replaced. Choose a new or empty "
-            'folder, or write into it as it is with staging="direct".'
-        )
-
-
-def publisher_of(store: Store, uri: str) -> str | None:
-    """The launch whose result this folder is."""
-    try:
-        return str(store.read_json(join(uri, MARKER))["tfsub_launch"])
-    except (ValueError, TypeError, KeyError, IsADirectoryError):
-        return None
+def _check_result_path(site: Site, spec: JobSpec, field: str) -> None:
+    uri = getattr(spec, field)
+    store = store_for(uri, field)
+    others = {name: getattr(spec, name) for name in (*PATHS, "code") if name != field}
+    for name, other in {**others, "the workspace": site.workspace.uri}.items():
+        if other and join(real(other), "").startswith(join(uri, "")):
+            raise SpecError(
+                f"{field}: it is replaced as a whole, and {name} lies in it. Give each a folder of its own."
+            )
+    path = store.local_path(uri)
+    if path and os.path.ismount(path):
+        raise SpecError(f"{field}: {uri} is a mount point, which cannot be replaced by a rename. Use a folder in it.")
+    check_replaceable(store, uri, field)
 
 
 def _is_staged(site: Site, spec: JobSpec, uri: str) -> bool:

@@ -13,7 +13,7 @@ from airflow_tfsub.bundle.shelf import Shelf
 from airflow_tfsub.bundle.software import pack_software
 from airflow_tfsub.spec.commands import script_of
 from airflow_tfsub.spec.job import JobSpec
-from airflow_tfsub.training.paths import attempt_folder, check_paths, plan_paths, snapshots_folder
+from airflow_tfsub.training.paths import RESULTS, attempt_folder, check_paths, plan_paths, real, snapshots_folder
 from airflow_tfsub.training.record import JobRecord, Work
 
 # For workers that end by themselves just after the chief, as those of TensorFlow 1 do.
@@ -22,6 +22,9 @@ WORKER_GRACE_SECONDS = 3.0
 
 def prepare_work(site: Site, spec: JobSpec, folder: str, training: bool = True, dry: bool = False) -> Work:
     """Check what can be checked, and store the bundles. With `dry` nothing is stored or resolved."""
+    # A rename would replace a link and not what it leads to, and two names for one folder must not pass for two.
+    links = [field for field in (*RESULTS, "checkpoint_path") if getattr(spec, field)]
+    spec = spec.model_copy(update={field: real(getattr(spec, field)) for field in links})
     if not dry:
         check_paths(site, spec)
     shelf = Shelf(site.workspace, dry)
@@ -66,8 +69,7 @@ def make_plan(site: Site, record: JobRecord) -> Plan:
         packages=work.bundles.packages,
         packages_alone=work.bundles.packages_alone,
         attempt=record.attempt,
-        # File times come from a coarser clock.
-        created=record.created - 0.02,
+        created=record.created,
         tf_config=work.training,
         paths=plan_paths(site, record),
         snapshots=snapshots_folder(site, record.name) if work.training else None,

@@ -7,10 +7,12 @@ from enum import StrEnum
 from typing import Any
 
 from airflow_tfsub import errors
+from airflow_tfsub.agent.store import join
 from airflow_tfsub.backends.names import launch_name
 from airflow_tfsub.bundle.software import Bundles
 from airflow_tfsub.spec.job import JobSpec
-from airflow_tfsub.storage.records import Revised
+from airflow_tfsub.storage.records import Revised, Revisions
+from airflow_tfsub.storage.workspace import Workspace
 from airflow_tfsub.training.identity import Origin, Try
 
 
@@ -67,6 +69,8 @@ class JobRecord(Revised):
     failure: Failure | None = None
     restart: bool = False  # once it has stopped
     previous_failure: Failure | None = None
+    publisher: str | None = None  # the one supervisor that may publish its outputs
+    publisher_since: float = 0
     result: dict[str, Any] | None = None
 
     @property
@@ -83,7 +87,11 @@ class JobRecord(Revised):
         return self.but(**{"phase": phase, "since": now, "spent": self.time_spent(now), **changes})
 
     def next_attempt(self, now: float, **changes: Any) -> JobRecord:
-        fresh = {"failure": None, "restart": False, "previous_failure": self.failure, **changes}
+        fresh = {"failure": None, "restart": False, "previous_failure": self.failure, "publisher": None, **changes}
         return self.entering(
             Phase.SUBMITTING, now, attempt=self.attempt + 1, launch=launch_name(self.origin.prefix), **fresh
         )
+
+
+def record_of(workspace: Workspace, job: str) -> Revisions[JobRecord]:
+    return Revisions(workspace.store, join(workspace.jobs, job, "record"), JobRecord)

@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
 from typing import Any
 
-from airflow_tfsub.agent.store import Store, join
+from airflow_tfsub.agent.store import Store
 from airflow_tfsub.backends.site import Site
 from airflow_tfsub.bundle.shelf import hash_of
-from airflow_tfsub.errors import ScriptCannotRun
+from airflow_tfsub.errors import ScriptCannotRun, SpecError
 from airflow_tfsub.models.metrics import Metrics, read_metrics
+from airflow_tfsub.storage import published
 from airflow_tfsub.storage.stores import has_store, store_for
 from airflow_tfsub.training import paths
 from airflow_tfsub.training.record import JobRecord
 
+log = logging.getLogger(__name__)
+
 
 def publish(site: Site, record: JobRecord) -> dict[str, Any]:
-    """Return the task's result. This may be repeated, also after a crash halfway."""
+    """Return the task's result. This may be repeated after a crash halfway, but by one process at a time."""
     spec, code = record.work.spec, record.work.bundles.code
     result: dict[str, Any] = {"job": record.name, "attempts": record.attempt}
     for field in ("output_path", "saved_model_path", "checkpoint_path", "log_dir"):
@@ -35,50 +39,66 @@ def publish(site: Site, record: JobRecord) -> dict[str, Any]:
     }
 
 
+def unpublished(site: Site, record: JobRecord) -> list[str]:
+    """Where attempts that failed left results. They may be half written, and they may be the only copy."""
+    failed = range(1, record.attempt + (0 if record.result else 1))
+    uris = {str(paths.attempt_uri(site, record, field, attempt)) for attempt in failed for field in _own(record)}
+    return sorted(uri for uri in uris if store_for(uri, "output_path").entries(uri))
+
+
 def tidy(site: Site, record: JobRecord) -> None:
-    """After success only. Logs stay, and so does all that the last attempt wrote."""
-    site.workspace.store.delete(paths.snapshots_folder(site, record.name))
+    """Drop empty drafts, and after success the checkpoints that only a restart needed."""
+    spec = record.work.spec
     for attempt in range(1, record.attempt + 1):
-        for field in (*paths.RESULTS, "checkpoint_path"):
-            uri, given = str(paths.attempt_uri(site, record, field, attempt)), getattr(record.work.spec, field)
-            if paths.is_published(record.work.spec, field):
-                store_for(uri, field).delete(uri)
-                store_for(uri, field).delete(uri + ".replaced")
-            elif not given and attempt < record.attempt:
-                site.workspace.store.delete(uri)
+        for field in paths.RESULTS:
+            if paths.is_published(spec, field):
+                draft = str(paths.attempt_uri(site, record, field, attempt))
+                store = store_for(draft, field)
+                if not store.entries(draft):
+                    store.delete(draft)
+                if record.result:
+                    store.delete(draft + ".replaced")
+        if record.result and not spec.checkpoint_path and attempt < record.attempt:
+            site.workspace.store.delete(str(paths.attempt_uri(site, record, "checkpoint_path", attempt)))
+    if record.result:
+        site.workspace.store.delete(paths.snapshots_folder(site, record.name))
+
+
+def _own(record: JobRecord) -> list[str]:
+    """The result paths of which each attempt has its own."""
+    spec = record.work.spec
+    return [field for field in paths.RESULTS if not getattr(spec, field) or paths.is_published(spec, field)]
 
 
 def _put_in_place(store: Store, draft: str, target: str, field: str, record: JobRecord) -> None:
-    def is_ours(folder: str) -> bool:
-        return paths.publisher_of(store, folder) == record.launch
-
-    wrote = any(entry.name != paths.MARKER for entry in store.entries(draft))
-    if is_ours(target):
+    if published.publisher_of(store, target) == (record.name, record.attempt):
         return
-    if not wrote:
-        # The script may have the path written into it.
-        if any(file.modified >= record.created for file in store.walk(target)):
+    if not store.entries(draft):
+        # The script may have the path written into it. A new marker, though, is another job's.
+        fresh = [file.name for file in store.walk(target) if file.modified >= record.created]
+        if fresh and not (published.MARKER in fresh and published.publisher_of(store, target)):
             return
         raise ScriptCannotRun(f"{field}: the job ended well but wrote nothing. Its command must write to %{field}%.")
-    store.write_json(join(draft, paths.MARKER), {"format_version": 1, "tfsub_launch": record.launch})
-    try:
-        while not is_ours(target) and not store.rename(draft, target):
-            paths.check_replaceable(store, target, field)
-            store.delete(draft + ".replaced")
-            store.rename(target, draft + ".replaced")
-            if is_ours(draft + ".replaced"):
-                # A second supervisor published between our look and our rename.
-                store.rename(draft + ".replaced", target)
-    except FileNotFoundError:
-        if not is_ours(target):
-            raise
+    published.mark(store, draft, record.name, record.attempt)
+    while not store.rename(draft, target):
+        try:
+            published.check_replaceable(store, target, field)
+        except SpecError as error:
+            raise SpecError(f"{error} This job's result is in {draft}.") from None
+        store.delete(draft + ".replaced")
+        store.rename(target, draft + ".replaced")
 
 
 def _metrics(site: Site, record: JobRecord) -> Metrics:
     """An attempt that resumes after the last epoch reports nothing new, so earlier ones count too."""
     metrics: Metrics = {}
     folders = (str(paths.attempt_uri(site, record, "log_dir", attempt)) for attempt in range(1, record.attempt + 1))
-    since = record.created - 0.02 if record.work.spec.log_dir else 0
+    since = record.created if record.work.spec.log_dir else 0
     for uri in filter(has_store, dict.fromkeys(folders)):
-        metrics.update(read_metrics(store_for(uri, "log_dir"), uri, since))
+        try:
+            metrics.update(read_metrics(store_for(uri, "log_dir"), uri, since))
+        except OSError as error:
+            # An earlier attempt's values must not pass for the last one's.
+            log.warning("The job has no metrics, because %s cannot be read: %s", uri, error)
+            return {}
     return metrics

@@ -6,27 +6,32 @@ import contextlib
 import time
 
 from airflow_tfsub.agent.plan import Folder
-from airflow_tfsub.agent.store import join
+from airflow_tfsub.agent.store import unique
 from airflow_tfsub.backends.site import Site
-from airflow_tfsub.errors import SpecError, TfsubError, Unavailable
+from airflow_tfsub.errors import JobFailed, SpecError, TfsubError, Unavailable
 from airflow_tfsub.spec.values import suggestion
-from airflow_tfsub.storage.records import Revisions
 from airflow_tfsub.training import results
+from airflow_tfsub.training.checkpoint_claims import claim_checkpoints
 from airflow_tfsub.training.planning import make_launch, make_plan
-from airflow_tfsub.training.record import Failure, JobRecord, Phase
+from airflow_tfsub.training.record import Failure, JobRecord, Phase, record_of
 from airflow_tfsub.training.verdict import decide
 from airflow_tfsub.training.view import View, look
 
 STOP_SECONDS = 120.0
 # A job that has succeeded is given this long to go by itself, since a cancel would spoil a cluster's history of it.
 LINGER_SECONDS = 60.0
+# Publishing is a few renames. A supervisor that has not done them by then is taken for dead.
+PUBLISHER_SECONDS = 30.0
+# How long a store may refuse them.
+PUBLISH_SECONDS = 120.0
 
 
 class Job:
     def __init__(self, site: Site, name: str) -> None:
         self.site = site
         self.name = name
-        self.revisions = Revisions(site.workspace.store, join(site.workspace.jobs, name, "record"), JobRecord)
+        self.revisions = record_of(site.workspace, name)
+        self._id = unique()
 
     def load(self) -> JobRecord:
         record = self.revisions.load()
@@ -87,6 +92,7 @@ class Job:
         store = self.site.workspace.store
         store.write_json(Folder(store, plan.folder).plan, plan.to_json(), private=True)
         try:
+            claim_checkpoints(self.site, record)
             self.site.backend.submit(make_launch(self.site, record))
         except Unavailable:
             judged = self._judge(record, View(None, look(self.site, record).replicas), now)
@@ -124,16 +130,24 @@ class Job:
                 if now - record.since < LINGER_SECONDS:
                     return record
                 self.site.backend.cancel(record.launch)
+        if record.publisher != self._id:
+            free = record.publisher is None or now - record.publisher_since > PUBLISHER_SECONDS
+            return record.but(publisher=self._id, publisher_since=now) if free else record
         try:
             return record.entering(Phase.ENDED, now, result=results.publish(self.site, record))
         except TfsubError as error:
             return record.entering(Phase.ENDED, now, failure=Failure.of(type(error), str(error)))
+        except OSError as error:
+            if now - record.since < PUBLISH_SECONDS:
+                return record
+            failure = Failure.of(JobFailed, f"The job ended well, but its result could not be published: {error}")
+            return record.entering(Phase.ENDED, now, failure=failure)
 
     def _clean_up(self, record: JobRecord, launch: str) -> None:
         """The verdict is stored, and nothing here may change it."""
         with contextlib.suppress(Unavailable, OSError):
             self.site.backend.remove(launch)
-            if record.result:
+            if record.phase == Phase.ENDED:
                 results.tidy(self.site, record)
 
 

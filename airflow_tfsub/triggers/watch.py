@@ -53,8 +53,8 @@ class WatchTrigger(BaseTrigger):
                 return {}
         except Unavailable as error:
             return {"unavailable": str(error)}
-        except TfsubError:
-            return {}
+        except TfsubError as error:
+            return {"error": str(error)}
         left = watch.deadline - time.time() if watch.deadline else float("inf")
         if left <= 0:
             # Here and not only at the resume, which may have to wait for a free worker.

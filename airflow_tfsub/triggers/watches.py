@@ -103,9 +103,14 @@ class ServiceWatch(Watch):
     version: int | None = None
     rollout: str | None = None
     owns_rollout: bool = False
+    until_submitted: bool = False
 
     def look(self, emit: Emit) -> dict[str, Any] | None:
-        return Service(self.site, self.service).poll(self.rollout, self.version)
+        service = Service(self.site, self.service)
+        result = service.poll(self.rollout, self.version)
+        if self.until_submitted and service.is_submitted():
+            return {"name": self.service, "version": self.version, "rollout": self.rollout, "conn_id": self.conn_id}
+        return result
 
     def give_up(self, why: str) -> None:
         if self.rollout and self.owns_rollout:

@@ -162,7 +162,10 @@ def test_bad_requirements_stop_the_job_before_it_starts(jobs, monkeypatch, requi
     assert not jobs.site.backend.launches()
 
 
-WHERE = "import importlib.util as u; print(json.dumps([sys.version_info[:2], *(bool(u.find_spec(n)) for n in sys.argv[1:])]))"
+WHERE = """
+    from importlib.util import find_spec
+    print(json.dumps([sys.version_info[:2], *(bool(find_spec(name)) for name in sys.argv[1:])]))
+"""
 
 
 def test_a_packed_virtualenv_replaces_the_base(jobs, wheels):

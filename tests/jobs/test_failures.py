@@ -136,20 +136,3 @@ def test_with_nobody_watching_a_failed_job_still_frees_the_machine(jobs):
     eventually(lambda: not jobs.processes())
     with pytest.raises(errors.ReplicaFailed, match=r"^worker-1 .* code 5"):
         run.wait()
-
-
-@pytest.mark.parametrize("arguments", [{}, {"staging": "copy"}, {"checkpoint_path": "own"}], ids=str)
-def test_a_script_killed_in_mid_write_resumes_from_the_file_before(jobs, arguments):
-    script = """
-        weights = path("checkpoint_path") / "weights"
-        if ATTEMPT == 2: print("found", weights.read_text()); sys.exit()
-        if ME == "worker-0":
-            weights.write_text("whole")
-            while not list(pathlib.Path(E["JOBS"]).glob("*/snapshots/1/*.json")): time.sleep(0.05)
-            file = open(weights, "w"); file.write("ha"); file.flush()
-            time.sleep(4)
-            os.kill(os.getpid(), signal.SIGKILL)
-        time.sleep(600)
-    """
-    run = jobs.run(script, workers=2, max_restarts=1, env={"JOBS": jobs.site.workspace.jobs}, **arguments)
-    assert run.said("worker-0")[-1] == run.said("worker-1")[-1] == "found whole"

@@ -120,6 +120,7 @@ def test_a_cancel_that_overtakes_the_submit_leaves_no_orphan(task, jobs, monkeyp
 
 def test_several_supervisors_at_once_restart_and_publish_once(task, jobs):
     task.go.touch()
+    jobs.run('(path("output_path") / "old").touch()', output_path="out")
     script = COUNTED + '(path("output_path") / str(ATTEMPT)).touch(); sys.exit(ATTEMPT < 3)'
     name = task.start(FIRST, script, max_restarts=5, output_path="out").job.name
 
@@ -134,4 +135,4 @@ def test_several_supervisors_at_once_restart_and_publish_once(task, jobs):
     assert all(result == results[0] for result in results)
     assert (results[0]["attempts"], task.starts) == (3, 3)
     assert sorted(path.name for path in (jobs.folder / "out").iterdir()) == ["3", "_SUCCESS"]
-    assert not list(jobs.folder.glob(".out*"))
+    assert sorted(path.name for path in jobs.folder.glob(".out*/*")) == ["1", "2"]

@@ -6,7 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from airflow_tfsub.errors import ReplicaFailed, ScriptCannotRun, SpecError
+from airflow_tfsub.agent.store import FileStore
+from airflow_tfsub.errors import JobFailed, ReplicaFailed, ScriptCannotRun, SpecError
+from airflow_tfsub.training import supervisor
 from tests.support import ROOT, eventually
 
 TELL = 'print(json.dumps({"config": json.loads(E["TF_CONFIG"]), "argv": sys.argv[1:], "env": dict(E)}))\n'
@@ -129,12 +131,49 @@ def test_an_output_path_changes_only_when_a_job_succeeds(jobs):
     with pytest.raises(ScriptCannotRun, match="wrote nothing"):
         jobs.run("", output_path=str(out))
     assert sorted(os.listdir(out)) == ["_SUCCESS", "second"]
+    (out / "added by hand").touch()
+    with pytest.raises(SpecError, match="holds added by hand"):
+        start("third")
+
+
+def test_an_output_path_that_is_a_link_stays_one(jobs):
+    (jobs.folder / "volume").mkdir()
+    (jobs.folder / "out").symlink_to("volume")
+    jobs.run('(path("output_path") / "rows").touch()', output_path="out")
+    assert (jobs.folder / "out").is_symlink()
+    assert (jobs.folder / "volume" / "rows").exists()
+
+
+def test_another_jobs_output_is_not_taken_for_this_ones(jobs):
+    idle = jobs.start('wait_for(E["GO"])', output_path="out", env={"GO": str(jobs.folder / "go")})
+    jobs.run('(path("output_path") / "rows").touch()', output_path="out")
+    (jobs.folder / "go").touch()
+    with pytest.raises(ScriptCannotRun, match="wrote nothing"):
+        idle.wait()
+
+
+def test_what_a_failed_attempt_wrote_is_kept_and_named(jobs):
+    run = jobs.run('(path("output_path") / str(ATTEMPT)).touch(); sys.exit(ATTEMPT == 1)', max_restarts=1)
+    assert os.listdir(run.result["output_path"]) == ["2"]
+    assert os.listdir(run.lines[-1].partition("is kept in ")[2]) == ["1"]
+
+
+def test_a_result_that_cannot_be_published_fails_the_job_and_is_kept(jobs, monkeypatch):
+    def refuse(self, source, target):
+        raise PermissionError(f"not allowed: {source}")
+
+    monkeypatch.setattr(supervisor, "PUBLISH_SECONDS", 0.2)
+    monkeypatch.setattr(FileStore, "rename", refuse)
+    with pytest.raises(JobFailed, match="could not be published: not allowed"):
+        jobs.run('(path("output_path") / "rows").touch()', output_path="out")
+    assert list(jobs.folder.glob(".out*/rows"))
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"output_path": "mine"}, "output_path: .* holds files that no job published"),
+        ({"output_path": "mine"}, "output_path: .* holds precious, which no job published"),
+        ({"output_path": "out", "log_dir": "out/logs"}, "output_path: it is replaced as a whole, and log_dir lies in"),
         ({"input_path": "absent"}, "input_path: .* does not exist"),
         ({"input_path": "hdfs://namenode/data"}, "hdfs:// cannot be staged on this connection"),
         ({"ps": 1, "staging": "copy"}, "parameter servers write the variables themselves"),

@@ -23,7 +23,7 @@ class Times(tf.Module):
 
     @tf.function(input_signature=[tf.TensorSpec([None], tf.string, name="blob")])
     def strings(self, blob):
-        return {"twice_bytes": blob + blob, "hex": tf.strings.as_string(tf.strings.length(blob))}
+        return {"twice_bytes": blob + blob, "size": tf.strings.as_string(tf.strings.length(blob))}
 
     @tf.function(input_signature=[tf.TensorSpec([None], name="x")])
     def total(self, x):

@@ -21,6 +21,8 @@ def output_of(command, value):
         "printf '<%s>' 'a%input_path%z'",
         "printf '<%s>' \"$(printf %s a%input_path%z)\"",
         "true \\' \"'\" && printf '<%s>' a%input_path%z",
+        "# don't read %input_path%\ntrue a\\ #b && printf '<%s>' a%input_path%z",
+        "A=a; printf '<%s>' \"$A%input_path%z\"",
         ["printf", "<%s>", "a%input_path%z"],
     ],
 )

@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -22,7 +24,7 @@ def relay_in_pieces(folder, pieces):
 def test_each_line_arrives_once_and_whole_however_it_is_cut(tmp_path_factory, lines, newline, data):
     raw = newline.join(lines).encode()
     cuts = [0, *sorted(data.draw(st.lists(st.integers(0, len(raw)), max_size=5))), len(raw)]
-    pieces = [raw[start:end] for start, end in zip(cuts, cuts[1:], strict=False)]
+    pieces = [raw[start:end] for start, end in pairwise(cuts)]
     assert relay_in_pieces(tmp_path_factory.mktemp("logs"), pieces) == lines
 
 

@@ -112,6 +112,14 @@ def test_in_the_users_own_folder_a_doubtful_file_is_set_aside_and_not_lost(train
     assert [path.read_text() for path in training.folder.glob(".tfsub-set-aside/*/*")] == ["ha"]
 
 
+def test_a_file_that_stays_open_does_not_keep_the_others_from_being_copied(training, monkeypatch):
+    monkeypatch.setattr(snapshots, "ALWAYS_OPEN_SECONDS", 0)
+    with (training.folder / "notes.txt").open("w"):
+        (training.folder / "model.keras").write_text("whole")
+        training.look()
+    assert os.listdir(training.restore()) == ["model.keras"]
+
+
 def test_snapshots_do_not_pile_up(training):
     for number in range(6):
         (training.folder / "weights").write_text("x" * (number + 1))

@@ -50,6 +50,8 @@ GOOD = {"command": "true", "resources": "memory=1G"}
         ({"env": {"A": None}}, "env: A needs text or a number"),
         ({"env": {"A": "a\0b"}}, "no process can be given"),
         ({"env": {"TF_CONFIG": "{}"}}, "TF_CONFIG is written for each replica"),
+        ({"env": {"A": "%chekpoint_path%"}}, 'env: in A, "%chekpoint_path%" is not a placeholder'),
+        ({"ps": {"env": {"A": "%input_path%"}}}, "input_path: ps.env uses %input_path%"),
         ({"staging": "drect"}, 'Did you mean "direct"?'),
         ({"timeout": 0}, "timeout: must be more than 0 seconds"),
         ({"timeout": "1h"}, "needs a number of seconds or a timedelta"),

@@ -1,0 +1,58 @@
+"""A `checkpoint_path` of the user's own is used by one job at a time, and is left whole for the next."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import time
+
+from airflow_tfsub.agent import snapshots
+from airflow_tfsub.agent.store import join
+from airflow_tfsub.backends.site import Site
+from airflow_tfsub.errors import JobFailed
+from airflow_tfsub.storage.records import Revised, Revisions
+from airflow_tfsub.storage.stores import has_store, store_for
+from airflow_tfsub.training.paths import snapshots_folder
+from airflow_tfsub.training.record import JobRecord, Phase, record_of
+from airflow_tfsub.training.view import look
+
+log = logging.getLogger(__name__)
+
+
+class Claim(Revised):
+    job: str = ""
+
+
+def claim_checkpoints(site: Site, record: JobRecord) -> None:
+    uri = record.work.spec.checkpoint_path
+    if not uri:
+        return
+    key = hashlib.sha256(uri.encode()).hexdigest()[:32]
+    claims = Revisions(site.workspace.store, join(site.workspace.uri, "checkpoint_paths", key), Claim)
+    while (claim := claims.load() or Claim()).job != record.name:
+        earlier = record_of(site.workspace, claim.job).load() if claim.job else None
+        if earlier:
+            _take_from(site, earlier, uri)
+        claims.save(claim.but(job=record.name))
+
+
+def _take_from(site: Site, earlier: JobRecord, uri: str) -> None:
+    ended = earlier.phase == Phase.ENDED
+    if not ended and (earlier.phase == Phase.SUBMITTING or not site.backend.observe(earlier.launch).gone):
+        raise JobFailed(
+            f"checkpoint_path: job {earlier.name} is using {uri}. Give each job a folder of its own, or leave "
+            "checkpoint_path out."
+        )
+    folder = store_for(uri, "checkpoint_path").local_path(uri) if has_store(uri) else None
+    if (
+        not folder
+        or earlier.work.spec.staging == "copy"
+        or all(each.succeeded for each in look(site, earlier).replicas)
+    ):
+        return
+    store = site.workspace.store
+    snapshot = snapshots.newest(store, snapshots_folder(site, earlier.name), range(1, earlier.attempt + 1))
+    # What was put there after that job's end is the user's doing.
+    during = (earlier.created, earlier.since if ended else time.time())
+    if note := snapshots.roll_back(store, snapshot, folder, *during):
+        log.warning("Job %s did not end well: %s", earlier.name, note)

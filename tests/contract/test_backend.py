@@ -1,0 +1,151 @@
+"""What every backend must do. These tests know a backend only through `Backend` and the workspace."""
+
+import dataclasses
+import json
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from airflow_tfsub import errors
+from airflow_tfsub.agent.plan import Folder, Plan, RolePlan
+from airflow_tfsub.agent.store import join
+from airflow_tfsub.backends.contract import Launch, RoleLaunch, State
+from airflow_tfsub.backends.names import launch_name
+from airflow_tfsub.bundle.programs import pack_program
+from airflow_tfsub.bundle.shelf import Shelf
+from airflow_tfsub.models.export import export_model
+from airflow_tfsub.serving.service import Service
+from airflow_tfsub.spec.release import ServiceSpec
+from airflow_tfsub.spec.resources import Resources
+from tests.support import DIGITS, DIGITS_COMMAND, eventually, http
+
+pytestmark = pytest.mark.backend
+
+
+class Launched:
+    def __init__(self, site, command, replicas=1, **more):
+        self.site, self.name = site, launch_name("contract")
+        self.folder = Folder(site.workspace.store, join(site.workspace.uri, self.name))
+        plan = Plan(
+            self.folder.uri, {"worker": RolePlan(replicas, command, {}, 512)}, site.backend.sees(self.folder.uri)
+        )
+        self.folder.store.write_json(self.folder.plan, plan.to_json())
+        roles = {"worker": RoleLaunch(replicas, Resources(512))}
+        agent = pack_program(Shelf(site.workspace), "agent")
+        self.launch = Launch(self.name, roles, agent, self.folder.plan, labels={"job": "contract"}, **more)
+
+    def submit(self):
+        self.site.backend.submit(self.launch)
+        return self
+
+    def observe(self):
+        return self.site.backend.observe(self.name)
+
+    def end(self):
+        eventually(lambda: self.observe().state == State.ENDED)
+        return self.observe()
+
+    def output(self, replica="worker-0"):
+        store, log = self.folder.store, self.folder.log(replica)
+        return store.read(log).decode() if store.stat(log) else ""
+
+
+def test_render_is_json_repeatable_and_starts_nothing(site):
+    job = Launched(site, "echo a-secret-argument", 2)
+    request = json.dumps(site.backend.render(job.launch))
+    assert request == json.dumps(site.backend.render(job.launch))
+    assert job.name in request
+    assert "a-secret-argument" not in request
+    assert job.observe().state == State.MISSING
+
+
+def test_a_repeated_or_racing_submit_runs_once(site):
+    job = Launched(site, "echo ran")
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda _: job.submit(), range(4)))
+    job.end()
+    assert job.submit().end().replicas["worker-0"].exit_code == 0
+    assert job.output() == "ran\n"
+    assert "started before" not in site.backend.logs(job.name, "worker-0")
+
+
+def test_a_replica_that_is_started_again_does_not_run_again(site):
+    job = Launched(site, "echo ran").submit()
+    job.end()
+    again = dataclasses.replace(job.launch, name=launch_name("contract"))
+    site.backend.submit(again)
+    eventually(lambda: site.backend.observe(again.name).state == State.ENDED)
+    assert job.output() == "ran\n"
+
+
+def test_each_replica_has_its_host_and_its_exit(site):
+    seen = Launched(site, "exit %task_index%", 2).submit().end()
+    assert {name: bool(each.exit_code) for name, each in seen.replicas.items()} == {"worker-0": False, "worker-1": True}
+    assert all(each.host for each in seen.replicas.values())
+    assert not seen.cancelled
+
+
+def test_an_agent_that_cannot_start_leaves_its_words(site):
+    job = Launched(site, "true")
+    job.folder.store.delete(job.folder.plan)
+    assert job.submit().end().replicas["worker-0"].exit_code
+    assert "Traceback" in site.backend.logs(job.name, "worker-0")
+
+
+def test_cancel_ends_what_ignores_sigterm_and_spares_its_neighbour(site):
+    job, neighbour = (Launched(site, "trap '' TERM; echo up; sleep 600").submit() for _ in range(2))
+    eventually(lambda: job.output() and neighbour.output())
+    site.backend.cancel(job.name)
+    site.backend.cancel(job.name)
+    eventually(lambda: job.observe().gone)
+    assert job.observe().cancelled or job.observe().state == State.MISSING
+    assert neighbour.observe().state == State.RUNNING
+
+
+def test_launches_are_listed_until_they_are_removed(site):
+    job = Launched(site, "true").submit()
+    job.end()
+    assert site.backend.launches()[job.name] == {"job": "contract"}
+    for _ in range(2):
+        site.backend.remove(job.name)
+        site.backend.cancel(job.name)
+    assert job.name not in site.backend.launches()
+    assert job.observe().state == State.MISSING
+
+
+def test_the_probe_describes_the_python_that_replicas_get(site):
+    base = site.backend.probe(None, None)
+    program = "import sys, numpy; print('%d.%d' % sys.version_info[:2], numpy.__version__)"
+    job = Launched(site, ["python", "-c", program]).submit()
+    job.end()
+    assert job.output().split() == [base.python_version, base.packages["numpy"]]
+
+
+def test_a_crashed_replica_fails_the_job_and_frees_the_cluster(jobs):
+    run = jobs.start('if ME == "ps-0": sys.exit(3)\ntime.sleep(600)', workers=1, ps=1)
+    with pytest.raises(errors.ReplicaFailed, match=r"^ps-0 .* code 3"):
+        run.wait()
+    assert not jobs.site.backend.launches()
+
+
+def test_from_data_to_a_prediction_through_a_crash(jobs, site):
+    data = jobs.run(code=DIGITS, command="python prepare.py --out %output_path%").result
+    crash_once = '[ "$TFSUB_ATTEMPT%task_index%" != 11 ]'
+    train = jobs.run(
+        code=DIGITS,
+        command=f"{DIGITS_COMMAND} --epochs $((6 * TFSUB_ATTEMPT)) && {crash_once}",
+        input_path=data,
+        workers=4 if os.environ.get("FULL") else 2,
+        max_restarts=1,
+    )
+    assert "Resuming after epoch" in train.log
+    given = {"model": train.result, "name": "digits", "require": {"accuracy": ">= 0.95"}}
+    model = export_model(site.workspace, given, "/", {})
+    service = Service(site, "digits")
+    rollout = service.begin(ServiceSpec.parse({"model": model}), "/")
+    endpoint = eventually(lambda: service.poll(rollout.id, rollout.version), 240)["endpoints"][0]
+    status, answer = http(f"{endpoint}/v1/models/digits:predict", {"instances": [[0.5] * 64]})
+    assert (status, sum(answer["predictions"][0])) == (200, pytest.approx(1))
+    service.stop()
+    assert not site.backend.launches()

@@ -1,0 +1,63 @@
+"""Checkpoints in a format that tells nothing about itself, written by scripts that die at the worst moment."""
+
+import pytest
+
+from airflow_tfsub import errors
+from airflow_tfsub.training.record import Failure
+
+START = """
+weights = path("checkpoint_path") / "weights"
+if ATTEMPT == 2: print("found", weights.read_text()); sys.exit()
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+if ME != E["WRITER"]: time.sleep(600)
+weights.write_text("whole")
+while not list(pathlib.Path(E["JOBS"]).glob("*/snapshots/1/*.json")): time.sleep(0.05)
+file = open(weights, "w"); file.write("ha"); file.flush()
+"""
+KILLED = "time.sleep(4); os.kill(os.getpid(), signal.SIGKILL)"
+SLOW_TO_DIE = "import atexit; atexit.register(time.sleep, 5); file.close(); raise OSError('disk full')"
+
+
+def start(jobs, ending, writer="worker-0", **arguments):
+    env = {"JOBS": jobs.site.workspace.jobs, "WRITER": writer}
+    return jobs.start(START + ending, workers=2, max_restarts=1, env=env, **arguments)
+
+
+@pytest.mark.parametrize(
+    ("ending", "arguments"),
+    [
+        (KILLED, {}),
+        (KILLED, {"staging": "copy"}),
+        (KILLED, {"checkpoint_path": "own"}),
+        (KILLED, {"writer": "worker-1"}),
+        (SLOW_TO_DIE, {}),
+    ],
+    ids=["killed", "staged", "own folder", "written by a peer", "slow to die"],
+)
+def test_a_script_that_dies_in_mid_write_resumes_from_the_file_before(jobs, ending, arguments):
+    run = start(jobs, ending, **arguments).wait()
+    assert run.said("worker-0")[-1] == run.said("worker-1")[-1] == "found whole"
+
+
+def test_the_users_own_folder_is_one_jobs_at_a_time_and_is_whole_for_the_next(jobs):
+    first = start(jobs, 'print("writing"); time.sleep(600)', checkpoint_path="own").until("writing")
+    read = 'print((path("checkpoint_path") / "weights").read_text())'
+    with pytest.raises(errors.JobFailed, match=f"checkpoint_path: job {first.job.name} is using"):
+        jobs.run(read, checkpoint_path="own")
+    first.job.cancel(Failure.of(errors.JobInterrupted, "cleared"))
+    assert jobs.run(read, checkpoint_path="own").said("worker-0") == ["whole"]
+
+
+@pytest.mark.parametrize("staging", ["auto", "copy"])
+def test_what_the_users_own_folder_holds_is_started_from_and_added_to(jobs, staging):
+    (jobs.folder / "own").mkdir()
+    (jobs.folder / "own" / "pretrained").write_text("1")
+    script = """
+        if ATTEMPT == 1: sys.exit(1)
+        (path("checkpoint_path") / "tuned").write_text((path("checkpoint_path") / "pretrained").read_text() + "2")
+    """
+    jobs.run(script, checkpoint_path="own", staging=staging, max_restarts=1)
+    assert {file.name: file.read_text() for file in (jobs.folder / "own").iterdir()} == {
+        "pretrained": "1",
+        "tuned": "12",
+    }

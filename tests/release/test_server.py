@@ -1,0 +1,141 @@
+"""The built-in server over HTTP. Routes, shapes and messages are those in TensorFlow Serving's source."""
+
+import base64
+import gzip
+import json
+import math
+import urllib.request
+
+import pytest
+
+from airflow_tfsub.backends.site import LOCAL, open_site
+from airflow_tfsub.spec.settings import Settings
+from tests.release.support import publish, serve
+from tests.support import http, take_down
+
+pytestmark = pytest.mark.xdist_group("server")
+
+
+@pytest.fixture(scope="module")
+def url(tmp_path_factory, made):
+    site = open_site(LOCAL, {}, Settings(workspace=str(tmp_path_factory.mktemp("server"))))
+    try:
+        yield serve(site, publish(site, made / "double"), server="builtin")["endpoints"][0] + "/v1/models/m"
+    finally:
+        take_down(site)
+
+
+def b64(data):
+    return {"b64": base64.b64encode(data).decode()}
+
+
+@pytest.mark.parametrize("path", ["", "/versions/1"])
+def test_status(url, path):
+    status = {"version": "1", "state": "AVAILABLE", "status": {"error_code": "OK", "error_message": ""}}
+    assert http(url + path) == (200, {"model_version_status": [status]})
+
+
+def test_metadata(url):
+    _, answer = http(f"{url}/metadata")
+    assert answer["model_spec"] == {"name": "m", "signature_name": "", "version": "1"}
+    signature = answer["metadata"]["signature_def"]["signature_def"]["serving_default"]
+    assert signature["method_name"] == "tensorflow/serving/predict"
+    assert signature["inputs"]["x"] == {
+        "dtype": "DT_FLOAT",
+        "tensor_shape": {"dim": [{"size": "-1", "name": ""}, {"size": "2", "name": ""}], "unknown_rank": False},
+        "name": "serving_default_x:0",
+    }
+
+
+@pytest.mark.parametrize(
+    ("request_body", "answer"),
+    [
+        ({"instances": [[1, 2], [3, 4.5]]}, {"predictions": [[2, 4], [6, 9]]}),
+        ({"instances": [{"x": [1, 2]}]}, {"predictions": [[2, 4]]}),
+        ({"inputs": [[1, 2]]}, {"outputs": [[2, 4]]}),
+        ({"inputs": {"x": [[1, 2]]}, "signature_name": ""}, {"outputs": [[2, 4]]}),
+        ({"inputs": [[math.inf, 0]]}, {"outputs": [[math.inf, 0]]}),
+        (
+            {"signature_name": "named", "instances": [{"a": 0.5, "n": 1}, {"n": 2, "a": 1}]},
+            {"predictions": [{"sum": 1.5, "odd": True}, {"sum": 3, "odd": False}]},
+        ),
+        ({"signature_name": "named", "inputs": {"a": [0.5], "n": [1]}}, {"outputs": {"sum": [1.5], "odd": [True]}}),
+        (
+            {"signature_name": "strings", "instances": [b64(b"\xff\x00"), "é"]},
+            {
+                "predictions": [
+                    {"twice_bytes": b64(b"\xff\x00\xff\x00"), "size": "2"},
+                    {"twice_bytes": b64("éé".encode()), "size": "2"},
+                ]
+            },
+        ),
+        ({"signature_name": "total", "inputs": [1, 2]}, {"outputs": 3}),
+    ],
+)
+def test_predict(url, request_body, answer):
+    assert http(f"{url}:predict", request_body) == http(f"{url}/versions/1:predict", request_body) == (200, answer)
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (b"", "JSON Parse error: The document is empty"),
+        (b'{"instances": [', "JSON Parse error:"),
+        (b"[" * 100_000, "JSON Parse error:"),
+        (b'{"instances": ["\xff"]}', "JSON Parse error:"),
+        ([1], "JSON Value: [1] Is not object"),
+        ({}, "Missing 'inputs' or 'instances' key"),
+        ({"inputs": [], "instances": []}, "expecting only one of 'inputs' or 'instances'"),
+        ({"instances": []}, "No values in 'instances' array"),
+        ({"instances": 1}, "Expecting 'instances' to be an list/array"),
+        ({"signature_name": "no", "inputs": []}, 'Serving signature name: "no" not found in signature def'),
+        ({"instances": [[1, 2], [1, "a"]]}, "Failed to process element: 1 of 'instances' list"),
+        ({"inputs": [[1, "a"]]}, 'JSON Value: "a" Type: String is not of expected type: float'),
+        ({"inputs": [[1, True]]}, "Type: True is not of expected type: float"),
+        ({"inputs": [[1, None]]}, "Type: Null is not of expected type: float"),
+        ({"inputs": [[1, 2], [3]]}, "Encountered list at unexpected size: 1 at level: 1 expected size: 2"),
+        ({"inputs": [[1, 2, 3]]}, "x has shape [1, 3] and is declared [-1, 2]"),
+        ({"instances": [{"z": [1, 2]}]}, "does not have named input: z"),
+        ({"signature_name": "named", "instances": [1]}, "instances is a plain list, but expecting list of objects"),
+        ({"signature_name": "named", "inputs": [1]}, "inputs is a plain value/list, but expecting an object"),
+        ({"signature_name": "named", "inputs": {"a": [1]}}, "Missing named input: n in 'inputs' object."),
+        ({"signature_name": "named", "inputs": {"a": [1], "n": [1.5]}}, "is not of expected type: int32"),
+        ({"signature_name": "named", "inputs": {"a": [1], "n": [2**40]}}, "is not of expected type: int32"),
+        ({"signature_name": "strings", "inputs": [{"b64": "*"}]}, "Unable to base64 decode"),
+        ({"signature_name": "total", "instances": [1, 2]}, "Tensor name: total has no shape information"),
+        ({"signature_name": "lookup", "inputs": [7]}, "is not in [0, 2)"),
+    ],
+    ids=range(25),
+)
+def test_a_bad_request_gets_tensorflow_servings_error(url, body, message):
+    status, answer = http(f"{url}:predict", body)
+    assert (status, list(answer)) == (400, ["error"])
+    assert message in answer["error"]
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "status", "message"),
+    [
+        ("x", None, 404, "Could not find any versions of model mx"),
+        ("/versions/9", None, 404, "Could not find version 9 of model m"),
+        ("x:predict", b"{}", 404, "Servable not found for request: Latest(mx)"),
+        ("/versions/9:predict", b"{}", 404, "Servable not found for request: Specific(m, 9)"),
+        ("/labels/stable:predict", b"{}", 400, "Unrecognized servable version label: stable"),
+        (":predict", None, 400, "Malformed request: GET /v1/models/m:predict"),
+    ],
+)
+def test_a_wrong_route_gets_tensorflow_servings_error(url, path, body, status, message):
+    assert http(url + path, body) == (status, {"error": message})
+
+
+def test_an_oversized_request_is_refused_and_the_server_stays_up(url):
+    assert http(f"{url}:predict", b" " * (65 << 20))[0] == 413
+    assert http(f"{url}:predict", gzip.compress(b" " * (65 << 20)), {"Content-Encoding": "gzip"})[0] == 413
+    assert http(url)[0] == 200
+
+
+def test_chunked_and_compressed_requests_are_read(url):
+    body = json.dumps({"inputs": [[1, 2]]}).encode()
+    assert http(f"{url}:predict", gzip.compress(body), {"Content-Encoding": "gzip"}) == (200, {"outputs": [[2, 4]]})
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    assert json.load(opener.open(f"{url}:predict", iter([body[:5], body[5:]]))) == {"outputs": [[2, 4]]}
