@@ -28,6 +28,10 @@ class TfsubOperator(BaseOperator):
 
     def __init__(self, *, conn_id: str = "tfsub_default", **kwargs: Any) -> None:
         refuse_unknown_arguments(type(self), kwargs, kwargs.get("task_id"))
+        if isinstance(kwargs["default_args"].get("resources"), str):
+            raise SpecError(
+                'default_args: Airflow hands "resources" to every task and reads it as its own. Write "job_resources".'
+            )
         super().__init__(**kwargs)
         self.conn_id = conn_id
 

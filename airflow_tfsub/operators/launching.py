@@ -40,8 +40,10 @@ class LaunchingOperator(WaitingOperator):
             job_queue = kwargs.pop("queue", job_queue)
         if airflow_queue:
             kwargs["queue"] = airflow_queue
-        super().__init__(resources=None, **kwargs)
-        self.job_resources = resources if job_resources is None else job_resources
+        # default_args["resources"] stays Airflow's too: BaseOperator picks it up by itself.
+        is_airflows = resources is None or resources is kwargs["default_args"].get("resources")
+        super().__init__(**kwargs)
+        self.job_resources = job_resources if is_airflows else resources
         self.job_queue = job_queue
         self.requirements = requirements
         self.environment = environment

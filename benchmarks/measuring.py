@@ -1,0 +1,41 @@
+"""What the benchmarks share."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).parent.parent
+
+
+def ratio(rounds: int, **pair: Callable[[], object]) -> float:
+    """The second's median time over the first's. They take turns to go first, after one round that warms caches."""
+    times: dict[str, list[float]] = {name: [] for name in pair}
+    for number in range(rounds + 1):
+        for name in list(pair)[:: -1 if number % 2 else 1]:
+            began = time.perf_counter()
+            pair[name]()
+            times[name].append(time.perf_counter() - began)
+    medians = [statistics.median(taken[1:]) for taken in times.values()]
+    for (name, taken), median in zip(times.items(), medians, strict=True):
+        print(f"  {name}: median {median:.2f} s of {rounds}, from {min(taken[1:]):.2f} to {max(taken[1:]):.2f}")
+    return medians[1] / medians[0]
+
+
+def environment(home: Path) -> dict[str, str]:
+    others = {name: value for name, value in os.environ.items() if not name.startswith("AIRFLOW")}
+    return {**others, "AIRFLOW_HOME": str(home)}
+
+
+def tfsub_run(job: dict[str, Any], home: Path) -> dict[str, Any]:
+    (home / "job.json").write_text(json.dumps(job))
+    argv = [Path(sys.executable).with_name("tfsub"), "run", "--json", home / "job.json"]
+    done = subprocess.run(argv, env=environment(home), stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+    if done.returncode:
+        sys.exit(f"The benchmark's job failed: {done.stdout.decode()}")
+    return dict(json.loads(done.stdout))

@@ -1,0 +1,143 @@
+"""The tasks under a real scheduler and triggerer, which `airflow dags test` is not."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from airflow_tfsub.backends.site import LOCAL, open_site
+from airflow_tfsub.spec.settings import Settings
+from tests.airflow_tasks.live import Airflow
+from tests.support import eventually, http, processes, take_down
+
+pytestmark = [pytest.mark.xdist_group("airflow"), pytest.mark.timeout(600)]
+BOTH = pytest.mark.parametrize("mode", ["blocking", "deferred"])
+ALL = pytest.mark.parametrize("mode", ["blocking", "deferred", "rescheduled"])
+WAITING = {"blocking": "running", "deferred": "deferred", "rescheduled": "up_for_reschedule"}
+
+
+@pytest.fixture(scope="module")
+def servers(tmp_path_factory):
+    airflow = Airflow(tmp_path_factory.mktemp("airflow"))
+    try:
+        airflow.start()
+        yield airflow
+    finally:
+        airflow.stop()
+
+
+@pytest.fixture
+def airflow(servers):
+    yield servers
+    for workspace in servers.workspaces:
+        take_down(open_site(LOCAL, {}, Settings(workspace=str(workspace))))
+
+
+def starts(folder):
+    return len((folder / "starts").read_text().split())
+
+
+def nothing_runs(airflow):
+    return eventually(lambda: not processes(airflow.workspaces[0]), 30)
+
+
+def test_airflow_knows_the_provider_its_connection_form_and_its_settings(airflow):
+    assert "airflow-tfsub" in [each["package_name"] for each in airflow.call("providers")["providers"]]
+    form = next(hook for hook in airflow.call("/ui/connections/hook_meta") if hook["connection_type"] == LOCAL)
+    assert set(form["extra_fields"]) == {"workspace", "python", "enforce_memory"}
+    argv = [sys.executable, "-m", "airflow", "config", "get-value", "tfsub", "startup_timeout"]
+    assert subprocess.check_output(argv, env=airflow.env, text=True).split()[-1] == "1800"
+
+
+def test_a_killed_worker_is_resumed_by_an_airflow_retry_and_the_model_is_served(airflow, tmp_path):
+    run = airflow.trigger("retrain_deferred", tmp_path).until_logged("train", "[worker-1] Epoch 4/")
+    job = re.search(r"Job (\S+),", run.log("train"))[1]
+    report = airflow.workspaces[0] / "jobs" / job / "attempts/1/replicas/worker-1.json"
+    os.kill(json.loads(report.read_text())["pid"], signal.SIGKILL)
+    assert run.end() == {**dict.fromkeys(["prepare", "export", "serve"], ("success", 1)), "train": ("success", 2)}
+    assert re.search(r"ReplicaFailed: worker-1 on \S+ was killed by SIGKILL", run.log("train"))
+    assert int(re.search(r"\[worker-1\] Resuming after epoch (\d+)", run.log("train"))[1]) >= 3
+    assert run.log("train").count("[worker-0] Epoch 1/") == 1
+    # The task's process is long gone.
+    endpoint = run.result("serve")["endpoints"][0]
+    assert http(f"{endpoint}/v1/models/digits:predict", {"instances": [[0] * 64]})[0] == 200
+
+
+@ALL
+def test_sensors_see_detached_work_through(airflow, tmp_path, made, mode):
+    shutil.copytree(made / "double", tmp_path / "in" / "model")
+    run = airflow.trigger(f"detached_{mode}", tmp_path).until("source", WAITING[mode])
+    (tmp_path / "in" / "_SUCCESS").touch()
+    run.until_logged("train", "[worker-0] before").until("train", WAITING[mode])
+    assert run.task("start")["state"] == "success"
+    (tmp_path / "go").touch()
+    assert set(run.end().values()) == {("success", 1)}
+    assert [run.log("train").count(f"[worker-0] {word}") for word in ("before", "after")] == [1, 1]
+    service = run.result("serve")
+    assert (service["version"], starts(tmp_path)) == (1, 1)
+    assert http(f"{service['endpoints'][0]}/v1/models/{mode}:predict", {"inputs": [[1, 2]]})[1] == {"outputs": [[2, 4]]}
+
+
+@ALL
+def test_a_sensor_that_times_out_cancels_its_job(airflow, tmp_path, mode):
+    run = airflow.trigger(f"impatient_{mode}", tmp_path)
+    assert run.end() == {"start": ("success", 1), "train": ("failed", 1), "soft": ("skipped", 1)}
+    assert "AirflowSensorTimeout" in run.log("train")
+    nothing_runs(airflow)
+
+
+@BOTH
+def test_failures_name_their_cause_and_only_what_may_mend_is_retried(airflow, tmp_path, mode):
+    run = airflow.trigger(f"failing_{mode}", tmp_path)
+    once = dict.fromkeys(["hopeless", "slow", "rendered", "unconnected"], ("failed", 1))
+    assert run.end() == {"crash": ("failed", 2), **once}
+    assert re.search(r"ReplicaFailed: worker-0 .* code 3.\nIts last lines:\n  \| last words", run.log("crash"))
+    assert "ScriptCannotRun: worker-0" in run.log("hopeless")
+    assert "AirflowTaskTimeout" in run.log("slow")
+    assert 'SpecError: workers: needs a number, not "two"' in run.log("rendered")
+    assert 'Airflow has no connection "absent"' in run.log("unconnected")
+    nothing_runs(airflow)
+
+
+@BOTH
+def test_a_clear_replaces_the_job_and_marking_the_task_failed_ends_it(airflow, tmp_path, mode):
+    run = airflow.trigger(f"held_{mode}", tmp_path).until_logged("train", "] before").until("train", WAITING[mode])
+    old = processes(airflow.workspaces[0])
+    run.clear("train")
+    run.until_logged("train", "] before", times=2).until("train", WAITING[mode])
+    assert not any(each.is_running() and each.status() != "zombie" for each in old)
+    if mode == "deferred":
+        run.until_logged("train", ": running", times=3)
+    assert processes(airflow.workspaces[0])
+    run.mark("train", "failed")
+    nothing_runs(airflow)
+    assert starts(tmp_path) == 2
+
+
+def test_a_job_outlives_its_tasks_process_and_the_retry_adopts_it(airflow, tmp_path):
+    run = airflow.trigger("held_blocking", tmp_path).until_logged("train", "] before")
+    os.kill(run.task("train")["pid"], signal.SIGKILL)
+    run.until_logged("train", "Taking over job")
+    (tmp_path / "go").touch()
+    assert (run.end(), starts(tmp_path)) == ({"train": ("success", 2)}, 1)
+
+
+def test_templates_xcom_arguments_mapping_and_a_stored_connection(airflow, tmp_path):
+    run = airflow.trigger("sweep", tmp_path)
+    assert set(run.end().values()) == {("success", 1)}
+    assert run.result("collect") == [0.1, 0.2]
+    assert run.result("from_file")["metrics"] == {"rate": 0.5}
+    assert "queue has no effect" in run.log("train")
+    assert run.task("train/0")["queue"] == "default"
+    plans = (json.loads(plan.read_text()) for plan in airflow.workspaces[1].glob("jobs/*/attempts/1/plan.json"))
+    assert sorted(plan["roles"]["worker"]["memory_mb"] for plan in plans) == [1024, 1024, 1024, 2048, 3072]
+
+    argv = [Path(sys.executable).with_name("tfsub"), "jobs", "--conn", "elsewhere", "--json"]
+    listed = json.loads(subprocess.check_output(argv, env=airflow.env))["jobs"]
+    assert {job["task"] for job in listed} >= {"sweep.train[0]", "sweep.train[1]"}

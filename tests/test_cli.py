@@ -1,0 +1,122 @@
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.release.support import publish, serve
+from tests.support import eventually, processes
+
+TFSUB = Path(sys.executable).with_name("tfsub")
+
+
+class Cli:
+    def __init__(self, site, folder):
+        self.folder = folder
+        self.env = {**os.environ, "AIRFLOW_HOME": str(folder / "home"), "AIRFLOW__TFSUB__WORKSPACE": site.workspace.uri}
+
+    def job(self, command, **more):
+        (self.folder / "my job.yaml").write_text(json.dumps({"command": command, "resources": "memory=1G", **more}))
+        return "my job.yaml"
+
+    def start(self, *arguments):
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        return subprocess.Popen([TFSUB, *arguments], env=self.env, cwd=self.folder, **pipes)
+
+    def __call__(self, *arguments, code=0):
+        process = self.start(*arguments)
+        out, err = process.communicate()
+        assert process.returncode == code, err
+        return err if code and not out else out
+
+    def listed(self, kind="jobs"):
+        return json.loads(self("jobs", "--json"))[kind]
+
+
+@pytest.fixture
+def tfsub(site, tmp_path):
+    return Cli(site, tmp_path)
+
+
+def read_until(process, text):
+    assert any(text in line for line in process.stdout)
+
+
+def test_run_prints_the_result_and_its_logs_can_be_read_again(tfsub):
+    result = json.loads(tfsub("run", tfsub.job("echo I am %task_index%", workers=2), "--json"))
+    assert tfsub("logs", result["job"]) == "[worker-0] I am 0\n[worker-1] I am 1\n"
+    assert tfsub("logs", result["job"], "--replica", "worker-1") == "[worker-1] I am 1\n"
+    assert re.search(rf"{result['job']} +succeeded", tfsub("jobs"))
+    assert "had succeeded" in tfsub("kill", result["job"])
+    assert not (tfsub.folder / "home").exists(), "Airflow was imported"
+
+
+def test_a_failed_job_exits_1(tfsub):
+    answer = json.loads(tfsub("run", tfsub.job("exit 4"), "--json", code=1))
+    assert (answer["error"], "code 4" in answer["message"]) == ("ReplicaFailed", True)
+
+
+def test_bad_input_exits_2(tfsub):
+    assert 'Did you mean "workers"' in tfsub("run", tfsub.job("true", worker=2), code=2)
+    assert "cannot read absent.yaml" in tfsub("render", "absent.yaml", code=2)
+    assert 'no "slurm"' in tfsub("render", tfsub.job("true"), "--backend", "slurm", code=2)
+    assert "`tfsub jobs` lists them" in tfsub("kill", "..", code=2)
+    assert 'no connection "absent"' in tfsub("jobs", "--conn", "absent", code=2)
+
+
+def test_render_gives_the_request_that_run_sends_and_touches_nothing(tfsub, site):
+    job = tfsub.job("echo up; sleep 600", ps=1, code=".")
+    rendered = tfsub("render", job)
+    assert not Path(site.workspace.uri).exists()
+    with tfsub.start("run", job) as running:
+        read_until(running, "] up")
+        sent = next(Path(site.workspace.uri).glob("local/launches/*/request.json")).read_text()
+        running.terminate()
+    name = r"my-job-[0-9a-f]{10}-\w+"
+    assert json.loads(re.sub(name, "NAME", rendered)) == json.loads(re.sub(name, "NAME", sent))
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_interrupting_run_cancels_the_job(tfsub, jobs, number):
+    with tfsub.start("run", tfsub.job("echo up; sleep 600")) as running:
+        read_until(running, "] up")
+        running.send_signal(number)
+        assert running.wait() == 1
+    jobs.assert_nothing_runs()
+
+
+def test_a_job_outlives_its_submitter_and_is_found_followed_and_killed(tfsub, jobs):
+    with tfsub.start("run", tfsub.job("echo up; sleep 600")) as running:
+        read_until(running, "] up")
+        running.kill()
+    [job] = tfsub.listed()
+    assert job["status"] == "running"
+    with tfsub.start("logs", job["name"], "--follow") as following:
+        read_until(following, "[worker-0] up")
+        assert "is killed" in tfsub("kill", job["name"])
+        assert following.wait() == 0
+    jobs.assert_nothing_runs()
+    assert tfsub.listed()[0]["status"] == "failed"
+
+
+def test_a_service_is_listed_read_and_stopped(tfsub, site, made):
+    endpoints = serve(site, publish(site, made / "double"), server="builtin")["endpoints"]
+    assert tfsub.listed("services") == [{"name": "m", "status": "serving", "version": 1, "endpoints": endpoints}]
+    assert "[server-0] m version 1: AVAILABLE" in tfsub("logs", "m")
+    tfsub("kill", "m")
+    assert tfsub.listed("services")[0]["status"] == "stopped"
+    eventually(lambda: not processes(site.workspace.uri), 10)
+
+
+@pytest.mark.timeout(900)
+def test_the_demo_predicts_stops_its_service_and_publishes_the_next_version_each_time(tfsub):
+    for version in (1, 2):
+        output = tfsub("demo")
+        assert re.search(r"Prediction: (\d) .* True label: \1\.", output)
+        assert float(re.search(rf"Version {version}, held-out accuracy (0\.\d+)", output)[1]) >= 0.95
+        assert "[worker-0] Epoch 12/12" in output
+        eventually(lambda: not processes(tfsub.folder / "tfsub-demo" / "tfsub"), 10)
