@@ -14,17 +14,21 @@ ROOT = Path(__file__).parent.parent
 
 
 def ratio(rounds: int, **pair: Callable[[], object]) -> float:
-    """The second's median time over the first's. They take turns to go first, after one round that warms caches."""
+    """The median over the rounds of the second's time over the first's, which a drifting machine does not move.
+
+    They take turns to go first, after one round that warms caches.
+    """
     times: dict[str, list[float]] = {name: [] for name in pair}
     for number in range(rounds + 1):
         for name in list(pair)[:: -1 if number % 2 else 1]:
             began = time.perf_counter()
             pair[name]()
             times[name].append(time.perf_counter() - began)
-    medians = [statistics.median(taken[1:]) for taken in times.values()]
-    for (name, taken), median in zip(times.items(), medians, strict=True):
-        print(f"  {name}: median {median:.2f} s of {rounds}, from {min(taken[1:]):.2f} to {max(taken[1:]):.2f}")
-    return medians[1] / medians[0]
+    for name, (_, *taken) in times.items():
+        print(
+            f"  {name}: median {statistics.median(taken):.2f} s of {rounds}, from {min(taken):.2f} to {max(taken):.2f}"
+        )
+    return statistics.median([ours / baseline for baseline, ours in zip(*times.values(), strict=True)][1:])
 
 
 def environment(home: Path) -> dict[str, str]:

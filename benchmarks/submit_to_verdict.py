@@ -38,4 +38,4 @@ def measure(folder: Path) -> float:
         # A new workspace each time, so that packing the code and the agent counts too.
         tfsub_run(job, Path(tempfile.mkdtemp(dir=folder)))
 
-    return ratio(9, by_hand=by_hand, tfsub_run=submitted)
+    return ratio(12, by_hand=by_hand, tfsub_run=submitted)

@@ -15,7 +15,7 @@ def main() -> int:
         return confine.main(int(sys.argv[2]), int(sys.argv[3]), sys.argv[4:])
     uri, role, index = sys.argv[1:]
     plan = Plan.from_json(open_store(uri).read_json(uri))
-    # Each kind imports only its own modules: a zipapp is compiled anew at every start.
+    # Each kind imports only its own modules, which keeps a job's agent small and quick to start.
     if plan.server:
         from .service import Service
 

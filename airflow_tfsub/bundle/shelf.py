@@ -52,13 +52,16 @@ class Shelf:
     def lacks(self, uri: str) -> bool:
         return not self.dry and self.store.stat(uri) is None
 
-    def pack(self, files: Files, suffix: str = ".zip", level: int = 1) -> str:
-        uri = self.uri(hash_files(files) + suffix)
+    def pack(self, files: Files) -> str:
+        uri = self.uri(hash_files(files) + ".zip")
         if self.lacks(uri):
-            with tempfile.NamedTemporaryFile(suffix=suffix) as draft:
-                _write_zip(draft.name, files, level)
-                self.put(draft.name, uri)
+            self.put_files(files, uri)
         return uri
+
+    def put_files(self, files: Files, uri: str) -> None:
+        with tempfile.NamedTemporaryFile() as draft:
+            _write_zip(draft.name, files)
+            self.put(draft.name, uri)
 
     def put(self, path: str, uri: str) -> None:
         log.info("Storing bundle %s (%s kB)", uri, f"{os.path.getsize(path) >> 10:,}")
@@ -69,13 +72,13 @@ def _mode(source: str | bytes) -> int:
     return 0o755 if isinstance(source, str) and os.stat(source).st_mode & stat.S_IXUSR else 0o644
 
 
-def _write_zip(path: str, files: Files, level: int) -> None:
+def _write_zip(path: str, files: Files) -> None:
     with zipfile.ZipFile(path, "w") as archive:
         for name, source in sorted(files.items()):
             info = zipfile.ZipInfo(name)
             info.external_attr = (stat.S_IFREG | _mode(source)) << 16
             info.compress_type = zipfile.ZIP_DEFLATED
-            info._compresslevel = level  # type: ignore[attr-defined]  # public only from Python 3.13
+            info._compresslevel = 1  # type: ignore[attr-defined]  # public only from Python 3.13
             if isinstance(source, bytes):
                 archive.writestr(info, source)
                 continue

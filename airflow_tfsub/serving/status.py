@@ -13,6 +13,7 @@ from airflow_tfsub.backends.output import last_lines, quoted
 from airflow_tfsub.backends.site import Site
 from airflow_tfsub.serving.planning import ROLE, launch_folder
 from airflow_tfsub.serving.record import Replicas, Rollout
+from airflow_tfsub.storage.records import read_report
 
 # An agent beats only after its server has answered, so an old beat means a server that does not.
 STALE_SECONDS = 6 * HEARTBEAT_SECONDS
@@ -31,7 +32,7 @@ class Status:
         observation = site.backend.observe(replicas.launch)
         folder = launch_folder(site, service, replicas.launch)
         names = [f"{ROLE}-{index}" for index in range(replicas.spec.replicas)]
-        return cls(site, service, replicas, observation, {name: folder.read_report(name) for name in names})
+        return cls(site, service, replicas, observation, {name: read_report(folder, name) for name in names})
 
     def not_serving(self, version: int, request: str | None = None) -> list[str]:
         def serves(name: str, report: Report | None) -> bool:

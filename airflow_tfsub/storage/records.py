@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from airflow_tfsub.agent import plan
 from airflow_tfsub.agent.store import Store, join
 from airflow_tfsub.errors import FormatError
 
@@ -28,16 +29,24 @@ class Stored(BaseModel):
     def from_bytes(cls, data: bytes, uri: str) -> Self:
         try:
             fields = json.loads(data)
-            version = int(fields["format_version"])
-            if version <= cls.FORMAT_VERSION:
-                return cls.model_validate(fields)
+            _refuse_newer(int(fields["format_version"]), cls.FORMAT_VERSION, uri)
+            return cls.model_validate(fields)
         except (ValueError, KeyError, TypeError) as error:
             problem = error.errors()[0]["msg"] if isinstance(error, ValidationError) else error
             raise FormatError(f"{uri} is damaged ({problem}). Restore it, or move it away.") from None
-        raise FormatError(
-            f"{uri} has format version {version}, and this release reads up to {cls.FORMAT_VERSION}. "
-            "Upgrade airflow-tfsub."
-        )
+
+
+def read_report(folder: plan.Folder, replica: str) -> plan.Report | None:
+    data = folder.store.read_json(folder.report(replica))
+    if data is None:
+        return None
+    _refuse_newer(data["format_version"], plan.FORMAT_VERSION, folder.report(replica))
+    return plan.Report(**data)
+
+
+def _refuse_newer(version: int, known: int, uri: str) -> None:
+    if version > known:
+        raise FormatError(f"{uri} has format version {version}, and this airflow-tfsub reads {known}. Upgrade it.")
 
 
 class Revised(Stored):

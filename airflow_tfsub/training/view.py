@@ -11,6 +11,7 @@ from airflow_tfsub.backends.contract import Observation, ReplicaStatus, State
 from airflow_tfsub.backends.output import last_lines
 from airflow_tfsub.backends.site import Site
 from airflow_tfsub.errors import Unavailable
+from airflow_tfsub.storage.records import read_report
 from airflow_tfsub.training.paths import attempt_folder
 from airflow_tfsub.training.record import JobRecord
 
@@ -52,7 +53,7 @@ def look(site: Site, record: JobRecord) -> View:
     replicas = []
     for role, wanted in record.work.spec.roles().items():
         for name in (f"{role}-{index}" for index in range(wanted.replicas)):
-            replica = Replica(name, folder.read_report(name), observation.replicas.get(name) if observation else None)
+            replica = Replica(name, read_report(folder, name), observation.replicas.get(name) if observation else None)
             if replica.failed:
                 lines = last_lines(folder.store, folder.log(name))
                 if not lines:

@@ -18,7 +18,8 @@ from airflow_tfsub import (
 FOLDER = "{{ dag_run.conf.folder }}"
 HELD = f"echo x >> {FOLDER}/starts; echo before; until [ -e {FOLDER}/go ]; do sleep 0.1; done; echo after"
 DEFAULTS = {"job_resources": "memory=2G", "retry_delay": timedelta(seconds=1), "poke_interval": 1}
-MODES = {"blocking": {}, "deferred": {"deferrable": True}, "rescheduled": {"mode": "reschedule"}}
+# Airflow fails a sensor that it queues again before it has heard of the last poke's end, so that one pauses longer.
+MODES = {"blocking": {}, "deferred": {"deferrable": True}, "rescheduled": {"mode": "reschedule", "poke_interval": 6}}
 
 for mode, sensing in MODES.items():
     defaults = {**DEFAULTS, **sensing}
