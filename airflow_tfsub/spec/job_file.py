@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -77,7 +78,8 @@ def _compose(path: str) -> yaml.Node | None:
         raise SpecError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        cure = "Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else "Check quotes and indentation."
+        cure = _stray(text) or "Check quotes and indentation."
+        cure = "Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else cure
         raise SpecError(f"{path}, line {line}: not valid YAML: {error.problem}. {cure}") from None
     except yaml.YAMLError:
         raise SpecError(f"{path}: it holds control characters. Save it as plain UTF-8 text.") from None
@@ -85,7 +87,23 @@ def _compose(path: str) -> yaml.Node | None:
         raise SpecError(f"{path}: it is nested more than {MAX_DEPTH} deep.") from None
     if len(documents) > 1:
         raise SpecError(f"{path}, line {documents[1].start_mark.line + 1}: a second document. Keep one job per file.")
+    if documents and not isinstance(documents[0], yaml.MappingNode) and (cure := _stray(text)):
+        raise SpecError(f"{path}: {cure}")
     return documents[0] if documents else None
+
+
+def _stray(text: str) -> str | None:
+    """The cure for what comes along when a file is pasted from elsewhere."""
+    cures = {
+        r"^\s*```": "Remove the Markdown fence",
+        r"^\s*//": "Remove the // comment",
+        r"^ *\xa0|[:-]\xa0": "Type a plain space for the no-break space",
+    }
+    for pattern, cure in cures.items():
+        for number, line in enumerate(text.splitlines(), 1):
+            if re.search(pattern, line):
+                return f"{cure} in line {number}."
+    return None
 
 
 class _Converter:

@@ -121,6 +121,8 @@ def variables(value: object) -> dict[str, str]:
             raise ValueError(f"{shown(key)} is not a variable's name. Use letters, digits and '_'.")
         if key == "TF_CONFIG":
             raise ValueError("TF_CONFIG is written for each replica from the job's roles. Remove it.")
+        if content is None:
+            raise ValueError(f'{key} has no value. Write "" for an empty one.')
         try:
             parsed[key] = word(content)
         except ValueError as error:

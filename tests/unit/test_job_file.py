@@ -68,6 +68,9 @@ BOMB = "x-0: &a0 [a]\n" + "".join(f"x-{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)
         (TEXT + "ps:\n\treplicas: 1\n", "Indent with spaces"),
         (TEXT + "---\ncommand: b\n", "a second document"),
         (TEXT.encode().replace("é".encode(), b"\xe9"), "line 7: this is not UTF-8"),
+        (f"```yaml\n{TEXT}```", "Remove the Markdown fence in line 1"),
+        (TEXT.replace("code: ", "code:\xa0"), "no-break space in line 5"),
+        ('// mine\n{"workers":2}', "Remove the // comment in line 1"),
         ("", "a job file holds keys and values"),
         ("- a\n", "a job file holds keys and values"),
         ("a: &a [*a]\n", "Check its aliases"),
@@ -75,7 +78,7 @@ BOMB = "x-0: &a0 [a]\n" + "".join(f"x-{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)
         ("[" * 5000, "nested more than"),
         ("#" * 2_000_000, "may hold 1 MB"),
     ],
-    ids=range(12),
+    ids=range(15),
 )
 def test_what_is_wrong_or_ambiguous_is_refused_with_its_place(write, content, message):
     with pytest.raises(SpecError, match=r"job\.yaml.*" + re.escape(message)):

@@ -47,7 +47,7 @@ GOOD = {"command": "true", "resources": "memory=1G"}
         ({"command": "python -u train.py"}, "code: it is missing, and command runs train.py"),
         ({"code": "nowhere"}, "code: /nowhere does not exist"),
         ({"env": {"A B": "1"}}, "is not a variable's name"),
-        ({"env": {"A": None}}, "env: A needs text or a number"),
+        ({"env": {"A": None}}, "env: A has no value"),
         ({"env": {"A": "a\0b"}}, "no process can be given"),
         ({"env": {"TF_CONFIG": "{}"}}, "TF_CONFIG is written for each replica"),
         ({"env": {"A": "%chekpoint_path%"}}, 'env: in A, "%chekpoint_path%" is not a placeholder'),

@@ -1,0 +1,92 @@
+"""What an earlier release stored must open whole. tests/formats/<version>/ is never edited.
+
+Each was written by that version, under /srv/example. Bundles, weights and all but the last revisions are left out.
+"""
+
+import json
+import shutil
+import time
+
+import pytest
+
+from airflow_tfsub.agent.plan import Plan
+from airflow_tfsub.backends.site import LOCAL, open_site
+from airflow_tfsub.bundle.programs import pack_program
+from airflow_tfsub.bundle.shelf import Shelf
+from airflow_tfsub.models.repository import Repository
+from airflow_tfsub.serving.service import Service
+from airflow_tfsub.serving.status import Status
+from airflow_tfsub.spec.job_file import load_job
+from airflow_tfsub.spec.settings import Settings
+from airflow_tfsub.storage.published import check_replaceable, publisher_of
+from airflow_tfsub.training import verdict
+from airflow_tfsub.training.supervisor import Job
+from tests.support import ROOT, Run, take_down
+
+
+@pytest.fixture
+def site(tmp_path):
+    shutil.copytree(ROOT / "tests" / "formats" / "1", tmp_path, dirs_exist_ok=True)
+    for file in filter(lambda path: path.is_file(), tmp_path.rglob("*")):
+        file.write_text(file.read_text().replace("/srv/example", str(tmp_path)))
+    site = open_site(LOCAL, {}, Settings(workspace=str(tmp_path / "workspace")))
+    yield site
+    take_down(site)
+
+
+def job_of(site, run_id):
+    jobs = (Job(site, name) for name in site.workspace.folders(site.workspace.jobs))
+    return next(job for job in jobs if job.load().origin.run_id == run_id)
+
+
+def test_a_finished_job_keeps_its_name_its_result_and_its_output(site, tmp_path):
+    record = job_of(site, "succeeded").load()
+    assert (record.origin.job_name(1), record.result["metrics"]) == (record.name, {"accuracy": 0.5})
+    assert publisher_of(site.workspace.store, str(tmp_path / "data")) == (record.name, 1)
+    check_replaceable(site.workspace.store, str(tmp_path / "data"), "output_path")
+
+
+def test_a_job_that_was_running_resumes_from_its_snapshot(site, monkeypatch):
+    monkeypatch.setattr(verdict, "PATIENCE_SECONDS", 0)
+    job = job_of(site, "interrupted")
+    job.revisions.update(lambda record: record.but(since=time.time()))  # or its timeout would long have passed
+    site.workspace.store.copy(pack_program(Shelf(site.workspace), "agent"), job.load().work.bundles.agent)
+    assert Run(job).wait().said("worker-0")[-1] == "learnt"
+
+
+def test_plans_open(tmp_path, site):
+    plans = [Plan.from_json(json.loads(file.read_text())) for file in tmp_path.rglob("plan.json")]
+    assert sorted(plan.leader for plan in plans) == ["server-0", "worker-0", "worker-0"]
+
+
+def test_a_model_and_its_service_open(site):
+    manifest = Repository(site.workspace).manifest("m", 1)
+    assert (manifest.metrics, manifest.signatures["serving_default"]["inputs"]["x"]["shape"]) == (
+        {"accuracy": 0.5},
+        [-1, 2],
+    )
+    record = Service(site, "m").revisions.load()
+    assert Status.look(site, "m", record.live).result(record.version)["endpoints"][0].startswith("http://127.0.0.1:")
+
+
+def test_deferred_triggers_open(site, tmp_path, monkeypatch):
+    from airflow_tfsub.triggers.watch import WatchTrigger
+    from airflow_tfsub.triggers.watches import Watch
+
+    monkeypatch.setenv("AIRFLOW__TFSUB__WORKSPACE", site.workspace.uri)
+    stored = json.loads((tmp_path / "triggers.json").read_text())
+    assert WatchTrigger(watch=stored[0]).serialize()[0] == "airflow_tfsub.triggers.watch.WatchTrigger"
+    job, service, path = map(Watch.from_json, stored)
+    assert job.poll(print)["metrics"] == {"accuracy": 0.5}
+    assert (service.service, service.rollout, service.owns_rollout) == ("m", "0123", True)
+    assert path.poll(print) == {"uri": str(tmp_path / "data")}
+
+
+def test_a_job_file_means_the_same(site, tmp_path):
+    spec, _ = load_job(str(tmp_path / "job.yaml"))
+    roles = {name: (role.replicas, str(role.resources), role.env) for name, role in spec.roles().items()}
+    assert roles == {
+        "chief": (1, "memory=1024M,vcores=0.5,gpu=0", {}),
+        "worker": (2, "memory=2048M,vcores=1,gpu=1", {"LEVEL": "010"}),
+    }
+    assert (spec.requirements, spec.max_restarts, spec.timeout) == (["pandas==2.3.*"], 2, 3600)
