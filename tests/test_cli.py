@@ -103,6 +103,13 @@ def test_a_job_outlives_its_submitter_and_is_found_followed_and_killed(tfsub, jo
     assert tfsub.listed()[0]["status"] == "failed"
 
 
+def test_kill_does_not_throw_away_a_job_that_has_finished(tfsub, jobs):
+    name = jobs.start('(path("output_path") / "rows").touch()', output_path="out").job.name
+    eventually(lambda: not jobs.processes())
+    assert "had succeeded" in tfsub("kill", name)
+    assert (jobs.folder / "out" / "rows").exists()
+
+
 def test_a_service_is_listed_read_and_stopped(tfsub, site, made):
     endpoints = serve(site, publish(site, made / "double"), server="builtin")["endpoints"]
     assert tfsub.listed("services") == [{"name": "m", "status": "serving", "version": 1, "endpoints": endpoints}]

@@ -3,6 +3,7 @@
 Each was written by that version, under /srv/example. Bundles, weights and all but the last revisions are left out.
 """
 
+import hashlib
 import json
 import shutil
 import time
@@ -29,6 +30,9 @@ def site(tmp_path):
     shutil.copytree(ROOT / "tests" / "formats" / "1", tmp_path, dirs_exist_ok=True)
     for file in filter(lambda path: path.is_file(), tmp_path.rglob("*")):
         file.write_text(file.read_text().replace("/srv/example", str(tmp_path)))
+    # This one is named by the hash of a path, which has moved too.
+    [claim] = tmp_path.glob("workspace/checkpoint_paths/*")
+    claim.rename(claim.with_name(hashlib.sha256(bytes(tmp_path / "own")).hexdigest()[:32]))
     site = open_site(LOCAL, {}, Settings(workspace=str(tmp_path / "workspace")))
     yield site
     take_down(site)

@@ -63,6 +63,8 @@ class Plan:
     packages_alone: bool = False  # `packages` replace the base environment instead of lying over it
     server: ServerPlan | None = None
     attempt: int = 1
+    # The attempt and the time from which the checkpoints are this job's own.
+    first_attempt: int = 1
     created: float = 0
     tf_config: bool = True
     paths: dict[str, PathPlan] = field(default_factory=dict)

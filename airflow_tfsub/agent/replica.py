@@ -96,7 +96,9 @@ class Replica(Agent):
         """Everyone waits for the leader's word, which also names the one snapshot that all of them resume from."""
         plan, leads = self.plan, self.name == self.plan.leader
         if leads:
-            snapshot = plan.snapshots and snapshots.newest(self.store, plan.snapshots, range(1, plan.attempt))
+            snapshot = plan.snapshots and snapshots.newest(
+                self.store, plan.snapshots, range(plan.first_attempt, plan.attempt)
+            )
             self._restore(snapshot)
             if snapshot:
                 self.say(f"restored the last whole checkpoint of attempt {snapshot.split('/')[-2]}")
@@ -123,7 +125,7 @@ class Replica(Agent):
             for parent, _, names in os.walk(folder):
                 for name in names:
                     os.utime(os.path.join(parent, name), (self.plan.created - 1,) * 2)
-        if snapshot or self._own_checkpoints or self.plan.attempt > 1:
+        if snapshot or self._own_checkpoints or self.plan.attempt > self.plan.first_attempt:
             note = snapshots.restore(self.store, snapshot, folder, self.plan.created)
             if note:
                 self.say(note)
@@ -185,13 +187,15 @@ class Replica(Agent):
 
     def _lives_on(self, seconds: float) -> bool:
         """Any replica may have written the file, so a failure of any counts."""
-        if not self._ended.wait(seconds):
-            with open(self.log, "rb") as log:
-                log.seek(max(0, os.path.getsize(self.log) - 8192))
-                if b"Traceback (most recent call last)" in log.read():
-                    self._ended.wait(DYING_SECONDS)
+        if not self._ended.wait(seconds) and any(map(self._ends_in_traceback, self.plan.replicas)):
+            self._ended.wait(DYING_SECONDS)
         failed = self._told_to_stop or self.report.reason or (self.command and self.command.exit_code)
         return not failed and not self.store.stat(self.folder.failed)
+
+    def _ends_in_traceback(self, replica: str) -> bool:
+        uri = self.folder.log(replica)
+        log = self.store.stat(uri)
+        return log is not None and b"Traceback (most recent call last)" in self.store.read(uri, max(0, log.size - 8192))
 
     def _follow(self) -> None:
         attempt = self.plan.attempt

@@ -21,7 +21,7 @@ from .store import FileStore, Store, join, unique
 # A script that crashes in mid-write closes the file too. So a file whose format we cannot check counts only
 # once the script has lived on for this long.
 OUTLIVE_SECONDS = 2.0
-# Such a file must also rest between two looks, unless it never does. A new one that stays open is left out.
+# Such a file must also rest between two looks, unless it never does. One that stays open keeps its last copy.
 RESTLESS_SECONDS, ALWAYS_OPEN_SECONDS = 10.0, 30.0
 
 
@@ -93,7 +93,7 @@ class Snapshots:
         self._copies: dict[tuple[str, Stamp], str] = {}
         self._kept: list[tuple[str, set[str]]] = []
         self._count = 0
-        self._names: set[str] = set()  # in the last snapshot
+        self._files: dict[str, Any] = {}  # of the last snapshot
         self._open_since: dict[str, float] = {}
         self._restless_since: float | None = None
 
@@ -107,7 +107,7 @@ class Snapshots:
         changed = [name for name in contents.opaque if stamps[name] != self._taken.get(name)]
         still_open = self._open_among(changed)
         for name, since in still_open.items():
-            if time.monotonic() - since < ALWAYS_OPEN_SECONDS or name in self._names:
+            if time.monotonic() - since < ALWAYS_OPEN_SECONDS:
                 return
             del stamps[name]
             contents.opaque.remove(name)
@@ -123,8 +123,9 @@ class Snapshots:
                 return
         files = self._copy(contents)
         if files and (not changed or exited_well or lives_on(OUTLIVE_SECONDS)):
+            files.update({name: self._files[name] for name in still_open if name in self._files})
             self._commit(files)
-            self._taken, self._names, self._had_checkpoint = stamps, set(files), bool(contents.whole)
+            self._taken, self._files, self._had_checkpoint = stamps, files, bool(contents.whole)
             self._restless_since = None
 
     def _open_among(self, names: list[str]) -> dict[str, float]:

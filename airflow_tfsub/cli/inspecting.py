@@ -29,7 +29,8 @@ from airflow_tfsub.training.verdict import decide
 from airflow_tfsub.training.view import look
 
 ENDED_JOBS_SHOWN = 20
-_ENDED = ("succeeded", "failed")
+_UNPUBLISHED = "awaits publishing"
+_ENDED = ("succeeded", "failed", _UNPUBLISHED)
 
 
 def jobs(arguments: Namespace) -> None:
@@ -78,7 +79,8 @@ def kill(arguments: Namespace) -> None:
         print(f"Service {found.name} is stopped.")
         return
     killed = Failure.of(JobKilled, "The job was killed with `tfsub kill`.")
-    record = found.cancel(killed)
+    done = _status(found.site, found.load()) == _UNPUBLISHED
+    record = found.settle() if done else found.cancel(killed)
     if not found.site.backend.observe(record.launch).gone:
         found.site.backend.cancel(record.launch)
         print(f"Job {found.name} was told to stop, and has not yet.")
@@ -107,7 +109,7 @@ def _status(site: Site, record: JobRecord) -> str:
     if decision.phase == Phase.STOPPING:
         gone = view.observation is not None and view.observation.gone
         return "awaits restart" if decision.restart else "failed" if gone else "failing"
-    return "succeeded" if decision.phase == Phase.FINISHING else decision.phase.value
+    return _UNPUBLISHED if decision.phase == Phase.FINISHING else decision.phase.value
 
 
 def _job_row(site: Site, name: str) -> dict[str, Any] | None:

@@ -17,7 +17,7 @@ from airflow_tfsub.spec.base import LATER
 from airflow_tfsub.spec.values import suggestion
 
 if TYPE_CHECKING:
-    from airflow.sdk import Context
+    from airflow.sdk import DAG, Context
 
     from airflow_tfsub.backends.site import Site
     from airflow_tfsub.training.identity import Origin
@@ -42,8 +42,7 @@ class TfsubOperator(BaseOperator):
 
     @property
     def dag_folder(self) -> str | None:
-        dag = self.get_dag()
-        return os.path.dirname(os.path.abspath(dag.fileloc)) if dag and dag.fileloc else None
+        return folder_of(self.get_dag())
 
     def site(self) -> Site:
         from airflow_tfsub.hooks.connections import site_for
@@ -74,6 +73,10 @@ class TfsubOperator(BaseOperator):
 
 # BaseOperator has arguments of these names, and Airflow lets no template field share one.
 RENAMED = {"resources": "job_resources", "queue": "job_queue"}
+
+
+def folder_of(dag: DAG | None) -> str | None:
+    return os.path.dirname(os.path.abspath(dag.fileloc)) if dag and dag.fileloc else None
 
 
 def template_fields(*names: str) -> tuple[str, ...]:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from typing import Any, ClassVar
 
-from airflow_tfsub.operators.base import RENAMED, naming, refuse_unknown_arguments, without_templates
+from airflow_tfsub.operators.base import RENAMED, folder_of, naming, refuse_unknown_arguments, without_templates
 from airflow_tfsub.operators.waiting import WaitingOperator
 from airflow_tfsub.spec.base import LATER
 
@@ -61,12 +61,13 @@ class LaunchingOperator(WaitingOperator):
     @classmethod
     def partial(cls, **kwargs: Any) -> Any:
         refuse_unknown_arguments(cls, kwargs, kwargs.get("task_id"))
-        with naming(str(kwargs.get("task_id"))):
-            cls.check({name: without_templates(kwargs.get(name, LATER)) for name in cls.ARGUMENTS}, None)
         ours = {RENAMED.get(name, name) if name in cls.ARGUMENTS else name: value for name, value in kwargs.items()}
         if "airflow_queue" in ours:
             ours["queue"] = ours.pop("airflow_queue")
         partial = super().partial(**ours)
         # Airflow took this from default_args as its own. It reaches us again when the task is expanded.
         partial.kwargs.pop("resources", None)
+        given = {name: without_templates(kwargs.get(name, LATER)) for name in cls.ARGUMENTS}
+        with naming(partial.kwargs["task_id"]):
+            cls.check(given, folder_of(partial.kwargs["dag"]))
         return partial

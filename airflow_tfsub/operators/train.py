@@ -17,7 +17,7 @@ RoleArgument = int | Mapping[str, Any] | Any
 class TFTrainOperator(JobOperator):
     """Run an unmodified TensorFlow script on every replica of a distributed job, and wait for its verdict.
 
-    A retry adopts the job of the try before, or resumes it from its last checkpoint; a clear trains anew. With
+    A retry adopts the job of the try before, or resumes it from its last checkpoint; a clear starts a new job. With
     `wait=False` the task ends once the job is submitted, and a TFTrainSensor takes its output. The result is a dict
     for ModelExportOperator's `model`. docs/reference.md describes every argument.
     """

@@ -87,8 +87,8 @@ def _compose(path: str) -> yaml.Node | None:
         raise SpecError(f"{path}: it is nested more than {MAX_DEPTH} deep.") from None
     if len(documents) > 1:
         raise SpecError(f"{path}, line {documents[1].start_mark.line + 1}: a second document. Keep one job per file.")
-    if documents and not isinstance(documents[0], yaml.MappingNode) and (cure := _stray(text)):
-        raise SpecError(f"{path}: {cure}")
+    if documents and not isinstance(documents[0], yaml.MappingNode) and (stray := _stray(text)):
+        raise SpecError(f"{path}: {stray}")
     return documents[0] if documents else None
 
 

@@ -21,22 +21,29 @@ log = logging.getLogger(__name__)
 
 class Claim(Revised):
     job: str = ""
+    launch: str = ""
+    # When, and with which attempt, the job came to the path. What is older is not its to roll back.
+    since: float = 0
+    attempt: int = 1
 
 
-def claim_checkpoints(site: Site, record: JobRecord) -> None:
+def claim_checkpoints(site: Site, record: JobRecord) -> Claim:
     uri = record.work.spec.checkpoint_path
     if not uri:
-        return
+        return Claim(since=record.created)
     key = hashlib.sha256(uri.encode()).hexdigest()[:32]
     claims = Revisions(site.workspace.store, join(site.workspace.uri, "checkpoint_paths", key), Claim)
-    while (claim := claims.load() or Claim()).job != record.name:
-        earlier = record_of(site.workspace, claim.job).load() if claim.job else None
-        if earlier:
-            _take_from(site, earlier, uri)
-        claims.save(claim.but(job=record.name))
+    # Anew for each launch, so that of a retry and another job only one gets it.
+    while (claim := claims.load() or Claim()).launch != record.launch:
+        if claim.job != record.name or claim.since < record.created:
+            if claim.job not in ("", record.name) and (earlier := record_of(site.workspace, claim.job).load()):
+                _take_from(site, earlier, claim, uri)
+            claim = claim.but(job=record.name, since=time.time(), attempt=record.attempt)
+        claims.save(claim.but(launch=record.launch))
+    return claim
 
 
-def _take_from(site: Site, earlier: JobRecord, uri: str) -> None:
+def _take_from(site: Site, earlier: JobRecord, claim: Claim, uri: str) -> None:
     ended = earlier.phase == Phase.ENDED
     if not ended and (earlier.phase == Phase.SUBMITTING or not site.backend.observe(earlier.launch).gone):
         raise JobFailed(
@@ -51,8 +58,8 @@ def _take_from(site: Site, earlier: JobRecord, uri: str) -> None:
     ):
         return
     store = site.workspace.store
-    snapshot = snapshots.newest(store, snapshots_folder(site, earlier.name), range(1, earlier.attempt + 1))
+    snapshot = snapshots.newest(store, snapshots_folder(site, earlier.name), range(claim.attempt, earlier.attempt + 1))
     # What was put there after that job's end is the user's doing.
-    during = (earlier.created, earlier.since if ended else time.time())
+    during = (claim.since, earlier.since if ended else time.time())
     if note := snapshots.roll_back(store, snapshot, folder, *during):
         log.warning("Job %s did not end well: %s", earlier.name, note)

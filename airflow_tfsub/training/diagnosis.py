@@ -28,8 +28,8 @@ _CAUSES: list[tuple[str, type[JobFailed], str]] = [
     (
         r"[\s\S]*File system scheme '(?P<scheme>\w+)' not implemented[\s\S]*",
         ScriptCannotRun,
-        "TensorFlow cannot open {scheme}:// paths. Pass the path as input_path or checkpoint_path and use its "
-        'placeholder, without staging="direct": the script then gets a local folder.',
+        "TensorFlow cannot open {scheme}:// paths, so the script must be given a local folder. Use a placeholder "
+        'such as %input_path%, without staging="direct". On a local connection, copy the data there in a task before.',
     ),
     (
         r"\S*(MemoryError|ResourceExhaustedError: [\s\S]*(OOM|[Oo]ut of memory|allocat))[\s\S]*|.*std::bad_alloc.*",

@@ -59,11 +59,11 @@ def check_paths(site: Site, spec: JobSpec) -> None:
         uri = getattr(spec, field)
         if uri and _is_staged(site, spec, uri) and not has_store(uri):
             raise SpecError(
-                f"{field}: {scheme_of(uri)}:// cannot be staged on this connection. Use a path, or "
-                'staging="direct" if the script can open it itself.'
+                f"{field}: {scheme_of(uri)}:// cannot be staged on this connection. Copy the data to a path, "
+                'or use staging="direct" if the script opens it with something other than TensorFlow.'
             )
-    if spec.input_path and has_store(spec.input_path) and not _exists(spec.input_path):
-        raise SpecError(f"input_path: {spec.input_path} does not exist. A DataSensor can wait for it.")
+    if spec.input_path and has_store(spec.input_path):
+        _check_input(site, spec, spec.input_path)
     for field in RESULTS:
         if is_published(spec, field):
             _check_result_path(site, spec, field)
@@ -98,6 +98,11 @@ def _is_staged(site: Site, spec: JobSpec, uri: str) -> bool:
     return spec.staging == "copy" or not site.backend.sees(uri)
 
 
-def _exists(uri: str) -> bool:
-    """A pattern such as data/part-*.tfrecord is the script's to expand."""
-    return any(sign in uri for sign in "*?[") or store_for(uri, "input_path").stat(uri) is not None
+def _check_input(site: Site, spec: JobSpec, uri: str) -> None:
+    if store_for(uri, "input_path").stat(uri):
+        return
+    if not any(sign in uri for sign in "*?["):
+        raise SpecError(f"input_path: {uri} does not exist. A DataSensor can wait for it.")
+    # Otherwise a pattern such as data/part-*.tfrecord is the script's to expand.
+    if _is_staged(site, spec, uri):
+        raise SpecError(f"input_path: a pattern cannot be staged. Pass the folder that {uri} lies in.")

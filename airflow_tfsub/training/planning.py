@@ -13,6 +13,7 @@ from airflow_tfsub.bundle.shelf import Shelf
 from airflow_tfsub.bundle.software import pack_software
 from airflow_tfsub.spec.commands import script_of
 from airflow_tfsub.spec.job import JobSpec
+from airflow_tfsub.training.checkpoint_claims import Claim
 from airflow_tfsub.training.paths import RESULTS, attempt_folder, check_paths, plan_paths, real, snapshots_folder
 from airflow_tfsub.training.record import JobRecord, Work
 
@@ -44,7 +45,7 @@ def prepare_work(site: Site, spec: JobSpec, folder: str, training: bool = True, 
     )
 
 
-def make_plan(site: Site, record: JobRecord) -> Plan:
+def make_plan(site: Site, record: JobRecord, checkpoints: Claim) -> Plan:
     work, spec = record.work, record.work.spec
     roles = spec.roles()
     trainers: list[str] = [name for name in ("chief", "worker") if name in roles]
@@ -69,7 +70,8 @@ def make_plan(site: Site, record: JobRecord) -> Plan:
         packages=work.bundles.packages,
         packages_alone=work.bundles.packages_alone,
         attempt=record.attempt,
-        created=record.created,
+        first_attempt=checkpoints.attempt,
+        created=checkpoints.since,
         tf_config=work.training,
         paths=plan_paths(site, record),
         snapshots=snapshots_folder(site, record.name) if work.training else None,

@@ -6,7 +6,6 @@ import dataclasses
 import logging
 from typing import Any
 
-from airflow_tfsub.agent.store import Store
 from airflow_tfsub.backends.site import Site
 from airflow_tfsub.bundle.shelf import hash_of
 from airflow_tfsub.errors import ScriptCannotRun, SpecError
@@ -24,12 +23,14 @@ def publish(site: Site, record: JobRecord) -> dict[str, Any]:
     spec, code = record.work.spec, record.work.bundles.code
     result: dict[str, Any] = {"job": record.name, "attempts": record.attempt}
     for field in ("output_path", "saved_model_path", "checkpoint_path", "log_dir"):
-        result[field] = uri = str(paths.attempt_uri(site, record, field, record.attempt))
-        if paths.is_published(spec, field):
-            result[field] = getattr(spec, field)
-            _put_in_place(store_for(uri, field), uri, result[field], field, record)
-        elif field == "saved_model_path" and has_store(uri) and not store_for(uri, field).entries(uri):
-            result[field] = None
+        result[field] = str(paths.attempt_uri(site, record, field, record.attempt))
+    drafts = {field: result[field] for field in paths.RESULTS if paths.is_published(spec, field)}
+    # All are checked before any is moved, so that a job that fails here has replaced nothing.
+    for field in [field for field, draft in drafts.items() if _awaits_publishing(draft, field, record)]:
+        _put_in_place(drafts[field], field, record)
+    result.update({field: getattr(spec, field) for field in drafts})
+    if has_store(result["saved_model_path"]) and not _holds_files(result["saved_model_path"]):
+        result["saved_model_path"] = None
     return {
         **result,
         "metrics": _metrics(site, record),
@@ -43,7 +44,7 @@ def unpublished(site: Site, record: JobRecord) -> list[str]:
     """Where attempts that failed left results. They may be half written, and they may be the only copy."""
     failed = range(1, record.attempt + (0 if record.result else 1))
     uris = {str(paths.attempt_uri(site, record, field, attempt)) for attempt in failed for field in _own(record)}
-    return sorted(uri for uri in uris if store_for(uri, "output_path").entries(uri))
+    return sorted(filter(_holds_files, uris))
 
 
 def tidy(site: Site, record: JobRecord) -> None:
@@ -54,7 +55,7 @@ def tidy(site: Site, record: JobRecord) -> None:
             if paths.is_published(spec, field):
                 draft = str(paths.attempt_uri(site, record, field, attempt))
                 store = store_for(draft, field)
-                if not store.entries(draft):
+                if not _holds_files(draft):
                     store.delete(draft)
                 if record.result:
                     store.delete(draft + ".replaced")
@@ -70,23 +71,37 @@ def _own(record: JobRecord) -> list[str]:
     return [field for field in paths.RESULTS if not getattr(spec, field) or paths.is_published(spec, field)]
 
 
-def _put_in_place(store: Store, draft: str, target: str, field: str, record: JobRecord) -> None:
-    if published.publisher_of(store, target) == (record.name, record.attempt):
-        return
-    if not store.entries(draft):
-        # The script may have the path written into it. A new marker, though, is another job's.
-        fresh = [file.name for file in store.walk(target) if file.modified >= record.created]
-        if fresh and not (published.MARKER in fresh and published.publisher_of(store, target)):
-            return
-        raise ScriptCannotRun(f"{field}: the job ended well but wrote nothing. Its command must write to %{field}%.")
+def _holds_files(uri: str) -> bool:
+    return any(store_for(uri, "output_path").walk(uri))
+
+
+def _awaits_publishing(draft: str, field: str, record: JobRecord) -> bool:
+    store, target = store_for(draft, field), getattr(record.work.spec, field)
+    if _holds_files(draft):
+        _check_replaceable(draft, field, record)
+        return True
+    # Either it is published already, or the script has the path written into it. Another job's marker is neither.
+    fresh = [file.name for file in store.walk(target) if file.modified >= record.created]
+    publisher = published.publisher_of(store, target) if published.MARKER in fresh else None
+    if fresh and publisher in (None, (record.name, record.attempt)):
+        return False
+    raise ScriptCannotRun(f"{field}: the job ended well but wrote nothing. Its command must write to %{field}%.")
+
+
+def _put_in_place(draft: str, field: str, record: JobRecord) -> None:
+    store, target = store_for(draft, field), getattr(record.work.spec, field)
     published.mark(store, draft, record.name, record.attempt)
     while not store.rename(draft, target):
-        try:
-            published.check_replaceable(store, target, field)
-        except SpecError as error:
-            raise SpecError(f"{error} This job's result is in {draft}.") from None
+        _check_replaceable(draft, field, record)
         store.delete(draft + ".replaced")
         store.rename(target, draft + ".replaced")
+
+
+def _check_replaceable(draft: str, field: str, record: JobRecord) -> None:
+    try:
+        published.check_replaceable(store_for(draft, field), getattr(record.work.spec, field), field)
+    except SpecError as error:
+        raise SpecError(f"{error} This job's result is in {draft}.") from None
 
 
 def _metrics(site: Site, record: JobRecord) -> Metrics:

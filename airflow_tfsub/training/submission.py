@@ -20,9 +20,7 @@ log = logging.getLogger(__name__)
 def start(site: Site, origin: Origin, this_try: Try, prepare: Callable[[], Work]) -> Job:
     """Store the job's record. Its first `advance` submits it, so the caller can get ready to cancel it before."""
     while True:
-        serial, earlier = 1, None
-        while record := (job := Job(site, origin.job_name(serial))).revisions.load():
-            serial, earlier = serial + 1, (job, record)
+        earlier = _newest(site, origin)
         if earlier and this_try.continues(earlier[1].submitter):
             log.info("Taking over job %s from an earlier try.", earlier[0].name)
             earlier[0].revisions.update(lambda record: record.but(submitter=this_try))
@@ -30,6 +28,7 @@ def start(site: Site, origin: Origin, this_try: Try, prepare: Callable[[], Work]
             return earlier[0]
         if earlier:
             _make_sure_gone(site, earlier[0].cancel(Failure.of(JobInterrupted, "The task was cleared.")))
+        job = Job(site, origin.job_name(int(earlier[0].name.rpartition("-")[2]) + 1 if earlier else 1))
         record = new_record(job.name, origin, this_try, prepare())
         for note in site.backend.unhonoured(make_launch(site, record)):
             log.warning("%s", note)
@@ -59,6 +58,16 @@ def take_over(job: Job, watcher: str, prepare: Callable[[], Work] | None) -> Non
     job.revisions.update(
         lambda now: now.next_attempt(time.time(), work=work, restarts=0, spent=0) if now.phase == Phase.ENDED else now
     )
+
+
+def _newest(site: Site, origin: Origin) -> tuple[Job, JobRecord] | None:
+    """From a listing, because older jobs' folders may have been removed."""
+    names = (name.rpartition("-") for name in site.workspace.folders(site.workspace.jobs))
+    serials = [int(serial) for prefix, _, serial in names if prefix == origin.prefix and serial.isdecimal()]
+    for job in (Job(site, origin.job_name(serial)) for serial in sorted(serials, reverse=True)):
+        if record := job.revisions.load():
+            return job, record
+    return None
 
 
 def _make_sure_gone(site: Site, record: JobRecord) -> None:

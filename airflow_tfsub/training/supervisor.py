@@ -88,11 +88,10 @@ class Job:
         return self._judge(record, look(self.site, record), now)
 
     def _submit(self, record: JobRecord, now: float) -> JobRecord:
-        plan = make_plan(self.site, record)
         store = self.site.workspace.store
-        store.write_json(Folder(store, plan.folder).plan, plan.to_json(), private=True)
         try:
-            claim_checkpoints(self.site, record)
+            plan = make_plan(self.site, record, claim_checkpoints(self.site, record))
+            store.write_json(Folder(store, plan.folder).plan, plan.to_json(), private=True)
             self.site.backend.submit(make_launch(self.site, record))
         except Unavailable:
             judged = self._judge(record, View(None, look(self.site, record).replicas), now)

@@ -48,9 +48,12 @@ def test_a_wrong_task_is_refused_as_the_dag_is_parsed(dag, task, arguments, mess
         getattr(airflow_tfsub, task)(**arguments)
 
 
+@pytest.mark.filterwarnings("ignore:.*never mapped")
 def test_so_is_the_fixed_part_of_a_mapped_task(dag):
     with pytest.raises(SpecError, match="has no unit"):
         airflow_tfsub.TFTrainOperator.partial(task_id="t", resources="memory=8")
+    with pytest.raises(SpecError, match="absent does not exist"):
+        airflow_tfsub.TFTrainOperator.partial(task_id="t", code="absent")
 
 
 def test_queue_and_resources_are_the_jobs_and_airflow_keeps_its_own(dag):

@@ -3,6 +3,7 @@
 import pytest
 
 from airflow_tfsub import errors
+from airflow_tfsub.training.identity import Try
 from airflow_tfsub.training.record import Failure
 
 START = """
@@ -31,8 +32,9 @@ def start(jobs, ending, writer="worker-0", **arguments):
         (KILLED, {"checkpoint_path": "own"}),
         (KILLED, {"writer": "worker-1"}),
         (SLOW_TO_DIE, {}),
+        (SLOW_TO_DIE, {"writer": "worker-1"}),
     ],
-    ids=["killed", "staged", "own folder", "written by a peer", "slow to die"],
+    ids=["killed", "staged", "own folder", "written by a peer", "slow to die", "a peer slow to die"],
 )
 def test_a_script_that_dies_in_mid_write_resumes_from_the_file_before(jobs, ending, arguments):
     run = start(jobs, ending, **arguments).wait()
@@ -61,3 +63,17 @@ def test_what_the_users_own_folder_holds_is_started_from_and_added_to(jobs, stag
         "pretrained": "1",
         "tuned": "12",
     }
+
+
+def test_a_retry_does_not_roll_back_what_another_job_has_saved_since(jobs):
+    script = """
+        weights = path("checkpoint_path") / "weights"
+        print(weights.exists() and weights.read_text())
+        weights.write_text(E["WHO"])
+        sys.exit(E["WHO"] == "first")
+    """
+    shared = {"checkpoint_path": "own", "run_id": "a"}
+    with pytest.raises(errors.ReplicaFailed):
+        jobs.run(script, env={"WHO": "first"}, this_try=Try("a", 1, 1, 1), **shared)
+    jobs.run(script, env={"WHO": "other"}, checkpoint_path="own")
+    assert jobs.run(script, env={"WHO": "retry"}, this_try=Try("b", 2, 1, 1), **shared).said("worker-0") == ["other"]

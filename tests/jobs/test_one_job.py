@@ -86,6 +86,18 @@ def test_a_clear_after_success_trains_anew(task):
     assert task.starts == 2
 
 
+def test_removing_an_ended_jobs_folder_leads_to_no_duplicate_and_no_stale_output(task, jobs):
+    def remove(run):
+        jobs.site.workspace.store.delete(f"{jobs.site.workspace.jobs}/{run.job.name}")
+
+    remove(task.start(FIRST, '(path("output_path") / "old").touch()', output_path="out").wait())
+    ended = task.start(FIRST, '(path("output_path") / "new").touch()', output_path="out").wait()
+    assert (jobs.folder / "out" / "new").exists()
+    live = task.start(CLEARED).until("] up")
+    remove(ended)
+    assert task.start(Try("d", 3, 2, 1)).job.name == live.job.name
+
+
 @pytest.mark.parametrize("reached_the_cluster", [False, True])
 def test_a_crash_around_the_submit_leads_to_exactly_one_run(task, jobs, monkeypatch, reached_the_cluster):
     submit = jobs.site.backend.submit

@@ -129,7 +129,9 @@ def test_an_output_path_changes_only_when_a_job_succeeds(jobs):
     start("second").wait()
     assert sorted(os.listdir(out)) == ["_SUCCESS", "second"]
     with pytest.raises(ScriptCannotRun, match="wrote nothing"):
-        jobs.run("", output_path=str(out))
+        jobs.run('(path("output_path") / "empty").mkdir()', output_path=str(out))
+    with pytest.raises(ScriptCannotRun, match="saved_model_path: the job ended well but wrote nothing"):
+        jobs.run('(path("output_path") / "half").touch()', output_path=str(out), saved_model_path="model")
     assert sorted(os.listdir(out)) == ["_SUCCESS", "second"]
     (out / "added by hand").touch()
     with pytest.raises(SpecError, match="holds added by hand"):
@@ -176,6 +178,7 @@ def test_a_result_that_cannot_be_published_fails_the_job_and_is_kept(jobs, monke
         ({"output_path": "out", "log_dir": "out/logs"}, "output_path: it is replaced as a whole, and log_dir lies in"),
         ({"input_path": "absent"}, "input_path: .* does not exist"),
         ({"input_path": "hdfs://namenode/data"}, "hdfs:// cannot be staged on this connection"),
+        ({"input_path": "mine/*", "staging": "copy"}, "a pattern cannot be staged"),
         ({"ps": 1, "staging": "copy"}, "parameter servers write the variables themselves"),
         ({"command": "python scirpt.py"}, 'runs scirpt.py, which is not in .* Did you mean "script.py"'),
     ],

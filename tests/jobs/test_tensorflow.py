@@ -73,6 +73,20 @@ def test_keras_3_fit_under_a_strategy_is_offered_legacy_keras(jobs, digits):
         jobs.run(code=SCRIPTS, command=f"{FIT} 0", input_path=digits, workers=2)
 
 
+def test_so_is_keras_3_fit_with_parameter_servers(jobs):
+    script = """
+        import tensorflow as tf
+        resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver()
+        if ME != "chief-0": tf.distribute.Server(resolver.cluster_spec(), resolver.task_type, 0, "grpc").join()
+        with tf.distribute.ParameterServerStrategy(resolver).scope():
+            model = tf.keras.Sequential([tf.keras.Input((1,)), tf.keras.layers.Dense(1)])
+            model.compile("sgd", "mse")
+        model.fit(tf.data.Dataset.from_tensors(([[1.0]], [[1.0]])).repeat(), steps_per_epoch=2)
+    """
+    with pytest.raises(errors.ScriptCannotRun, match="legacy_keras=True"):
+        jobs.run(script, chief=1, workers=1, ps=1)
+
+
 def test_parameter_servers_and_workers_are_stopped_and_an_evaluator_scores_the_last_checkpoint(jobs, digits):
     command = "python parameter_server.py %input_path% %checkpoint_path% %saved_model_path%"
     roles = {"chief": 1, "workers": 2, "ps": 1, "evaluator": 1, "evaluator_grace": 10}

@@ -118,6 +118,11 @@ def test_a_file_that_stays_open_does_not_keep_the_others_from_being_copied(train
         (training.folder / "model.keras").write_text("whole")
         training.look()
     assert os.listdir(training.restore()) == ["model.keras"]
+    with (training.folder / "model.keras").open("w"):
+        (training.folder / "next.keras").write_text("later")
+        training.look()
+    restored = training.restore(training.next / "again")
+    assert [(restored / name).read_text() for name in ("model.keras", "next.keras")] == ["whole", "later"]
 
 
 def test_snapshots_do_not_pile_up(training):

@@ -54,6 +54,8 @@ for mode, sensing in MODES.items():
         TFTrainOperator(task_id="slow", command="sleep 600", execution_timeout=timedelta(seconds=4), retries=0)
         TFTrainOperator(task_id="rendered", command="true", workers="{{ 'two' }}")
         TFTrainOperator(task_id="unconnected", command="true", conn_id="absent")
+        model = ModelExportOperator(task_id="export", model=f"{FOLDER}/model", name=f"unserved_{mode}")
+        ModelServeOperator(task_id="serve", model=model.output, env={"PYTHONHOME": "/nowhere"}, retries=0)
 
 with DAG("retrain_deferred", default_args={**DEFAULTS, "deferrable": True}):
     data = DataPrepOperator(
