@@ -29,13 +29,13 @@ class Halt(BaseException):
 
 
 class Every:
-    """True at most once in so many seconds."""
+    """A timer that is due at most once in so many seconds."""
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
         self._next = 0.0
 
-    def __bool__(self) -> bool:
+    def due(self) -> bool:
         due = time.monotonic() >= self._next
         if due:
             self._next = time.monotonic() + self._seconds
@@ -52,7 +52,7 @@ class Agent(ABC):
         self.report = Report(host=own_host())
         self.command: process.Command | None = None
         self._told_to_stop = False
-        self._memory_due = Every(0.5)
+        self._memory_timer = Every(0.5)
         shared_log = self.store.local_path(self.folder.log(self.name)) if plan.shared else None
         self.log = shared_log or os.path.join(self.work, "output.log")
         os.makedirs(os.path.dirname(self.log), exist_ok=True)
@@ -106,8 +106,10 @@ class Agent(ABC):
         """Halt if the agent was told to stop or the command is over its memory."""
         if self._told_to_stop:
             raise Halt(STOPPED)
+        if not (self.command and self.plan.enforce_memory and self._memory_timer.due()):
+            return
         limit = self.plan.roles[self.role].memory_mb
-        used = self.command and self.plan.enforce_memory and self._memory_due and self.command.memory_above(limit)
+        used = self.command.memory_above(limit)
         if used:
             raise Halt(OUT_OF_MEMORY, f"It used {used:,.0f} MB and may use {limit:,} MB.")
 

@@ -33,7 +33,7 @@ class Replica(Agent):
         self._awaited = plan.replicas_of(plan.roles[role].awaits)
         self._release_at: float | None = None
         self._give_up_at: float | None = None
-        self._heartbeat_due, self._peers_due = Every(HEARTBEAT_SECONDS), Every(0.25 if plan.shared else 2)
+        self._heartbeat_timer, self._peers_timer = Every(HEARTBEAT_SECONDS), Every(0.25 if plan.shared else 2)
         self._ended = threading.Event()
         self._copier = threading.Thread(target=self._keep_copying, daemon=True)
         self._snapshots: snapshots.Snapshots | None = None
@@ -142,9 +142,9 @@ class Replica(Agent):
             raise Halt(EXPIRED, "The job ran out of time." if self.command else "The other replicas never came.")
         # Training goes on through a storage fault.
         with contextlib.suppress(OSError):
-            if self._heartbeat_due:
+            if self._heartbeat_timer.due():
                 self.tell()
-            if self._peers_due:
+            if self._peers_timer.due():
                 self.ship_log()
                 self._look_at_peers(now)
         if self._give_up_at is not None and now >= self._give_up_at:
@@ -168,7 +168,7 @@ class Replica(Agent):
                 self._release_at = now + self.plan.roles[self.role].grace
 
     def _keep_copying(self) -> None:
-        logs_due, wait, complained = Every(10), 0.5, ""
+        logs_timer, wait, complained = Every(10), 0.5, ""
         while not self._ended.wait(wait):
             began = time.monotonic()
             try:
@@ -176,7 +176,7 @@ class Replica(Agent):
                     self._snapshots.take(self._lives_on)
                 elif self.role == "evaluator" and self._own_checkpoints:
                     self._follow()
-                if logs_due:
+                if logs_timer.due():
                     self._paths.send_logs()
             except Exception as error:
                 if type(error).__name__ != complained:

@@ -31,7 +31,7 @@ class Service(Agent):
         self._models = os.path.join(self.work, "models")
         self._config = os.path.join(self.work, "models.config")
         self._model = ""
-        self._heartbeat_due = Every(HEARTBEAT_SECONDS)
+        self._heartbeat_timer = Every(HEARTBEAT_SECONDS)
 
     def work_until_done(self) -> None:
         earlier = self.folder.read_report(self.name)
@@ -52,7 +52,7 @@ class Service(Agent):
             self._pause()
             with contextlib.suppress(OSError):
                 desired = self.store.read_json(self.folder.desired) or desired
-                if self._heartbeat_due and self._status(self.report.version).get("state") == "AVAILABLE":
+                if self._heartbeat_timer.due() and self._status(self.report.version).get("state") == "AVAILABLE":
                     self.tell()
 
     def wind_up(self) -> None:
