@@ -193,9 +193,7 @@ class Replica(Agent):
         return not failed and not self.store.stat(self.folder.failed)
 
     def _ends_in_traceback(self, replica: str) -> bool:
-        uri = self.folder.log(replica)
-        log = self.store.stat(uri)
-        return log is not None and b"Traceback (most recent call last)" in self.store.read(uri, max(0, log.size - 8192))
+        return b"Traceback (most recent call last)" in self.store.tail(self.folder.log(replica), 8192)
 
     def _follow(self) -> None:
         attempt = self.plan.attempt

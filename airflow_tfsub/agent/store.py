@@ -83,6 +83,11 @@ class Store(ABC):
         """Where this process can open `uri` as an ordinary file, if it can."""
         return None
 
+    def tail(self, uri: str, size: int) -> bytes:
+        """A file's last bytes; none if it is missing."""
+        found = self.stat(uri)
+        return self.read(uri, max(0, found.size - size)) if found else b""
+
     def read_json(self, uri: str) -> Any:
         """None if the file is missing."""
         try:

@@ -20,9 +20,7 @@ def visible(line: bytes) -> str:
 
 
 def last_lines(store: Store, uri: str) -> list[str]:
-    found = store.stat(uri)
-    data = store.read(uri, max(0, found.size - _TAIL_BYTES)) if found else b""
-    return [text for text in map(visible, data.split(b"\n")) if text]
+    return [text for text in map(visible, store.tail(uri, _TAIL_BYTES).split(b"\n")) if text]
 
 
 def quoted(lines: list[str], count: int = 15) -> str:

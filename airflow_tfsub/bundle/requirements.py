@@ -16,6 +16,7 @@ from airflow_tfsub.agent.store import scheme_of
 from airflow_tfsub.bundle.code import files_under
 from airflow_tfsub.bundle.shelf import hash_file, hash_files
 from airflow_tfsub.errors import SpecError
+from airflow_tfsub.spec.values import decoded
 
 _OPTION = re.compile(r"(--[a-z-]+|-[a-z])[\s=]*(.*)")
 _PATH = re.compile(r"(?P<path>[^;@]*?\.(whl|zip|tar\.gz)|\.\.?|[^;@<>=\[]*/[^;@<>=\[]*?)(?P<rest>(\[.*\])?\s*(;.*)?)")
@@ -110,8 +111,6 @@ def _content(path: str) -> str:
 
 def _read_text(path: str) -> str:
     try:
-        data = Path(path).read_bytes()
-        # `pip freeze > requirements.txt` in PowerShell writes UTF-16.
-        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        return decoded(Path(path).read_bytes())
     except (OSError, UnicodeDecodeError):
         raise SpecError(f"requirements: {path} is not a readable UTF-8 text file.") from None

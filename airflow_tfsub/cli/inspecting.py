@@ -150,8 +150,7 @@ def _service_row(site: Site, name: str) -> dict[str, Any] | None:
 def _job_logs(job: Job) -> tuple[list[str], list[str], bool]:
     record = job.load()
     folders = [attempt_folder(job.site, job.name, attempt) for attempt in range(1, record.attempt + 1)]
-    replicas = [f"{name}-{index}" for name, role in record.work.spec.roles().items() for index in range(role.replicas)]
-    return folders, replicas, _status(job.site, record) in _ENDED
+    return folders, record.work.spec.replica_names(), _status(job.site, record) in _ENDED
 
 
 def _service_logs(service: Service) -> tuple[list[str], list[str], bool]:

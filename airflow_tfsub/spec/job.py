@@ -97,6 +97,9 @@ class JobSpec(Software):
             filled[ROLES[argument]] = Role(role.replicas, command, resources, role.image or self.image, env)
         return filled
 
+    def replica_names(self) -> list[str]:
+        return [f"{name}-{index}" for name, role in self.roles().items() for index in range(role.replicas)]
+
 
 def parse_job(given: Mapping[str, Any], folder: str | None) -> JobSpec:
     """Check a whole job. Rules that depend on a LATER value are left for when it is known.
@@ -108,14 +111,17 @@ def parse_job(given: Mapping[str, Any], folder: str | None) -> JobSpec:
     def known(*fields: str) -> bool:
         return all(is_known(given.get(field)) for field in fields)
 
+    def check_input(field: str, text: Command) -> None:
+        if commands.uses(text, "input_path") and not spec.input_path and known("input_path"):
+            raise SpecError(f"input_path: {field} uses %input_path%, but there is none. Pass input_path=.")
+
     _check_counts(spec, known("workers", "chief"))
     if known("command", "resources", *ROLES):
         spec.roles()
     elif known("resources", *ROLES):
         spec.model_copy(update={"command": "later"}).roles()
     for field, command in _commands(spec).items():
-        if commands.uses(command, "input_path") and not spec.input_path and known("input_path"):
-            raise SpecError(f"input_path: {field} uses %input_path%, but there is none. Pass input_path=.")
+        check_input(field, command)
         script = commands.script_of(command)
         has_image = spec.image or any(role.image for role in spec.given_roles().values())
         if script and not spec.code and not has_image and known("code", "image"):
@@ -126,8 +132,7 @@ def parse_job(given: Mapping[str, Any], folder: str | None) -> JobSpec:
                 commands.check_placeholders(value)
             except ValueError as error:
                 raise SpecError(f"{field}: in {name}, {error}") from None
-            if commands.uses(value, "input_path") and not spec.input_path and known("input_path"):
-                raise SpecError(f"input_path: {field} uses %input_path%, but there is none. Pass input_path=.")
+            check_input(field, value)
     if folder is None:
         return spec
     located = ("code", "environment", *PATHS)

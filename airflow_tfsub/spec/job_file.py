@@ -14,6 +14,7 @@ from airflow_tfsub.errors import SpecError
 from airflow_tfsub.spec.base import refuse_unknown_keys
 from airflow_tfsub.spec.job import JobSpec, parse_job
 from airflow_tfsub.spec.software import absolute
+from airflow_tfsub.spec.values import decoded
 
 MAX_BYTES = 1 << 20
 MAX_VALUES = 100_000  # after aliases are expanded
@@ -68,7 +69,7 @@ def _compose(path: str) -> yaml.Node | None:
     if len(data) > MAX_BYTES:
         raise SpecError(f"{path}: a job file may hold {MAX_BYTES >> 20} MB. Is this the right file?")
     try:
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = decoded(data)
         if text.lstrip().startswith("{"):
             # JSON may be indented with tabs and holds none in its strings; YAML forbids them.
             text = text.replace("\t", " ")

@@ -27,6 +27,11 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     return f'Did you mean "{near[0]}"?' if near else f"Use one of: {', '.join(choices)}."
 
 
+def decoded(data: bytes) -> str:
+    """A text file's content. PowerShell's `>` writes UTF-16, and Notepad may put a mark before UTF-8."""
+    return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+
+
 def text(value: object) -> str:
     if isinstance(value, os.PathLike):
         value = str(value)

@@ -51,14 +51,13 @@ def look(site: Site, record: JobRecord) -> View:
         observation = site.backend.observe(record.launch)
     folder = Folder(site.workspace.store, attempt_folder(site, record.name, record.attempt))
     replicas = []
-    for role, wanted in record.work.spec.roles().items():
-        for name in (f"{role}-{index}" for index in range(wanted.replicas)):
-            replica = Replica(name, read_report(folder, name), observation.replicas.get(name) if observation else None)
-            if replica.failed:
-                lines = last_lines(folder.store, folder.log(name))
-                if not lines:
-                    with contextlib.suppress(Unavailable):
-                        lines = site.backend.logs(record.launch, name).splitlines()
-                replica = dataclasses.replace(replica, lines=lines)
-            replicas.append(replica)
+    for name in record.work.spec.replica_names():
+        replica = Replica(name, read_report(folder, name), observation.replicas.get(name) if observation else None)
+        if replica.failed:
+            lines = last_lines(folder.store, folder.log(name))
+            if not lines:
+                with contextlib.suppress(Unavailable):
+                    lines = site.backend.logs(record.launch, name).splitlines()
+            replica = dataclasses.replace(replica, lines=lines)
+        replicas.append(replica)
     return View(observation, replicas)

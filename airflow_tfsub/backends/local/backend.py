@@ -110,9 +110,7 @@ class LocalBackend(Backend):
         return Observation(State.ENDED if ended else State.RUNNING, replicas, reason, cancelled)
 
     def logs(self, name: str, replica: str) -> str:
-        found = self._files.stat(self._path(name, f"{replica}.out"))
-        data = self._files.read(self._path(name, f"{replica}.out"), max(0, found.size - 8192)) if found else b""
-        return data.decode(errors="replace")
+        return self._files.tail(self._path(name, f"{replica}.out"), 8192).decode(errors="replace")
 
     def cancel(self, name: str) -> None:
         try:
