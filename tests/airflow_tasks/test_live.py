@@ -115,7 +115,8 @@ def test_a_clear_replaces_the_job_and_marking_the_task_failed_ends_it(airflow, t
     run.until_logged("train", "] before", times=2).until("train", WAITING[mode])
     assert not any(each.is_running() and each.status() != "zombie" for each in old)
     if mode == "deferred":
-        run.until_logged("train", "invoking on_kill").until_logged("train", "trigger completed")
+        # The old trigger ends by its late kill, or sooner if it sees that the new try has cancelled its job.
+        run.until_logged("train", "trigger completed")
     assert processes(airflow.workspaces[0])
     run.mark("train", "failed")
     nothing_runs(airflow)
