@@ -85,10 +85,13 @@ class WaitingOperator(TfsubOperator):
         from airflow_tfsub.triggers.watches import Watch
 
         with no_useless_retries(), contextlib.ExitStack() as stack:
-            if next_method != "execute_complete":
-                task = context["ti"]
-                if stored := task.xcom_pull(task_ids=task.task_id, key=WATCH_KEY, map_indexes=task.map_index):
-                    stack.enter_context(self.watching(Watch.from_json(stored)))
+            task = context["ti"]
+            stored = task.xcom_pull(task_ids=task.task_id, key=WATCH_KEY, map_indexes=task.map_index)
+            if stored and next_method != "execute_complete":
+                stack.enter_context(self.watching(Watch.from_json(stored)))
+            elif stored and next_kwargs and next_kwargs["event"]["watch"] != stored:
+                # After a clear, the old try's last event can reach the new one: SQLite reuses a trigger's id.
+                next_kwargs = {"event": {"watch": stored}}
             return super().resume_execution(next_method, next_kwargs, context)
 
     def execute_complete(self, context: Context, event: dict[str, Any]) -> dict[str, Any]:

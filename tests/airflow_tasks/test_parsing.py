@@ -125,6 +125,17 @@ def test_a_crashed_trigger_does_not_leave_its_job_behind(dag, jobs, watch):
     jobs.assert_nothing_runs()
 
 
+def test_an_event_meant_for_the_try_before_a_clear_does_not_end_the_new_one(dag, jobs, watch):
+    from airflow.sdk.exceptions import TaskDeferred
+
+    stale = {"watch": {**watch.to_json(), "job": jobs.run("").job.name, "watcher": "old"}}
+    task = SimpleNamespace(task_id="t", map_index=-1, xcom_pull=lambda **_: watch.to_json(), xcom_push=lambda *_: None)
+    operator = airflow_tfsub.TFTrainOperator(**TRAIN, deferrable=True)
+    with pytest.raises(TaskDeferred) as deferred:
+        operator.resume_execution("execute_complete", {"event": stale}, {"ti": task})
+    assert deferred.value.trigger.watch == watch.to_json()
+
+
 def test_an_error_that_only_the_triggerer_meets_is_not_deferred_for_ever(dag, jobs, watch):
     event = {"watch": watch.to_json(), "error": "no such connection"}
     with pytest.raises(Unavailable, match="no such connection"):
