@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 CONDA := .cache/conda.tar.gz
+MXNET := .cache/mxnet
 # TensorFlow listens on every interface, so it runs in a network namespace where the machine allows one.
 ISOLATED := $(BIN)/python tests/isolate.py
 
@@ -10,11 +11,11 @@ ISOLATED := $(BIN)/python tests/isolate.py
 demo: $(READY)
 	$(BIN)/tfsub demo --dir .demo
 
-test: $(READY) $(if $(shell command -v micromamba),$(CONDA))
+test: $(READY) $(MXNET) $(if $(shell command -v micromamba),$(CONDA))
 	$(ISOLATED) $(BIN)/pytest -m "not backend and not yarn and not kubernetes" -n 2 --dist loadgroup $(ARGS)
 
 # The backend contract on every backend, and each cluster's own tests. It needs root.
-test-clusters: $(READY) $(if $(shell command -v micromamba),$(CONDA))
+test-clusters: $(READY) $(MXNET) $(if $(shell command -v micromamba),$(CONDA))
 	FULL=$(FULL) $(ISOLATED) $(BIN)/pytest -m "backend and not yarn and not kubernetes"
 	FULL=$(FULL) $(BIN)/python -m tests.clusters $(ARGS)
 
@@ -40,6 +41,10 @@ $(READY): pyproject.toml constraints.txt
 $(CONDA): | $(READY)
 	micromamba create -q -y -p $(CURDIR)/.cache/conda --override-channels -c conda-forge python=3.8
 	$(BIN)/conda-pack -q -f -p .cache/conda -o $@
+
+# Wheels for the tests of another framework's server, which run without a network. They exist only for Python 3.11.
+$(MXNET): | $(READY)
+	-$(BIN)/python -m pip download -q --only-binary :all: -d $@.draft mxnet==1.9.1 numpy==1.23.5 && mv $@.draft $@
 
 constraints: $(READY)
 	head -n 1 constraints.txt > .venv/constraints.txt

@@ -11,7 +11,10 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from airflow_tfsub.operators.export import ModelExportOperator
     from airflow_tfsub.operators.prepare import DataPrepOperator
+    from airflow_tfsub.operators.rollback import ModelRollbackOperator
     from airflow_tfsub.operators.serve import ModelServeOperator
+    from airflow_tfsub.operators.stop import ServiceStopOperator
+    from airflow_tfsub.operators.tensorboard import TensorBoardOperator
     from airflow_tfsub.operators.train import TFTrainOperator
     from airflow_tfsub.sensors.data import DataSensor
     from airflow_tfsub.sensors.serve import ModelServeSensor
@@ -21,10 +24,13 @@ __all__ = [
     "DataPrepOperator",
     "DataSensor",
     "ModelExportOperator",
+    "ModelRollbackOperator",
     "ModelServeOperator",
     "ModelServeSensor",
+    "ServiceStopOperator",
     "TFTrainOperator",
     "TFTrainSensor",
+    "TensorBoardOperator",
 ]
 
 # Imported at first use, so that the command and the layers below work without loading Airflow.
@@ -32,10 +38,13 @@ _MODULES = {
     "DataPrepOperator": "operators.prepare",
     "DataSensor": "sensors.data",
     "ModelExportOperator": "operators.export",
+    "ModelRollbackOperator": "operators.rollback",
     "ModelServeOperator": "operators.serve",
     "ModelServeSensor": "sensors.serve",
+    "ServiceStopOperator": "operators.stop",
     "TFTrainOperator": "operators.train",
     "TFTrainSensor": "sensors.train",
+    "TensorBoardOperator": "operators.tensorboard",
 }
 
 

@@ -40,7 +40,13 @@ class ModelError(TfsubError):
 
 
 class ModelRejected(ModelError):
-    """The model's metrics do not meet `require`."""
+    """The model did not pass the gate."""
+
+
+class ModelSuperseded(TfsubError):
+    """A newer model, or a rollback, has taken the place that this one was to have. Its task is skipped."""
+
+    permanent = True
 
 
 class ServiceFailed(TfsubError):

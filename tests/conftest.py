@@ -70,6 +70,15 @@ def made(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def mxnet():
+    """Its requirements. That numpy cannot live with the base's TensorFlow."""
+    wheels = ROOT / ".cache" / "mxnet"
+    if not wheels.exists():
+        lacking("`make test` fetches MXNet's wheels, on Python 3.11 and x86-64")
+    return ["--no-index", f"--find-links {wheels}", "mxnet==1.9.1", "numpy==1.23.5"]
+
+
+@pytest.fixture(scope="session")
 def conda():
     archive = ROOT / ".cache" / "conda.tar.gz"
     if not archive.exists():

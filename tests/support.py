@@ -9,6 +9,7 @@ import shutil
 import textwrap
 import time
 import urllib.error
+import urllib.parse
 import urllib.request
 import uuid
 import zipfile
@@ -84,6 +85,14 @@ def http(url, body=None, headers=None, method=None):
         return error.code, json.load(error)
 
 
+def last_loss(url, run):
+    """As a TensorBoard shows it; None while it does not."""
+    with contextlib.suppress(OSError, ValueError, LookupError):
+        query = urllib.parse.urlencode({"tag": "loss", "run": run})
+        return http(f"{url.rstrip('/')}/data/plugin/scalars/scalars?{query}")[1][-1][2]
+    return None
+
+
 def make_wheel(folder, name, version="1.0", requires=(), tag="py3-none-any", source="", script=None):
     folder.mkdir(parents=True, exist_ok=True)
     path, info = folder / f"{name}-{version}-{tag}.whl", f"{name}-{version}.dist-info"
@@ -136,12 +145,7 @@ class Run:
     def assert_shows_curve(self, name, value):
         """In the job's TensorBoard, as the last point of the scalar "loss"."""
         url = re.search(r"TensorBoard is at (\S+)", self.log)[1]
-
-        def shown():
-            with contextlib.suppress(OSError, ValueError):
-                return http(f"{url}data/plugin/scalars/scalars?tag=loss&run={name}")[1][-1][2] == value
-
-        self.until(shown)
+        self.until(lambda: last_loss(url, name) == value)
 
     def said(self, replica):
         return [line.partition("] ")[2] for line in self.lines if line.startswith(f"[{replica}] ")]

@@ -141,7 +141,7 @@ class Agent(ABC):
         if not (self.command and self.plan.enforce_memory and self._memory_timer.due()):
             return
         limit = self.plan.roles[self.role].memory_mb
-        used = self.command.memory_above(limit)
+        used = process.memory_above(limit)
         if used:
             raise Halt(OUT_OF_MEMORY, f"It used {used:,.0f} MB and may use {limit:,} MB.")
 

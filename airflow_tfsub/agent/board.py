@@ -1,69 +1,106 @@
-"""The replica that shows a job's curves in TensorBoard while it trains."""
+"""TensorBoard as a service's server. It reads a local mirror of the event files, since it cannot open HDFS or S3."""
 
 from __future__ import annotations
 
 import contextlib
 import os
-import socket
+import shutil
+import threading
+import time
 from typing import Iterator
 
-from . import runtime
-from .base import Every, Halt
-from .plan import RELEASED, RUNNING
+from .base import Every
+from .plan import BOARD, ENDED, EXPIRED, RELEASED, Folder, Target
 from .process import Command
-from .replica import Replica
-from .store import join, scheme_of
+from .proxy import Proxy
+from .server import LOOPBACK, Place, Server, ask, free_port
+from .store import Entry, Store, join
 
 USUAL_PORT = 6006
+MIRROR_SECONDS = 5.0
 _CHUNK_BYTES = 1 << 20
+# With this module there, it does without TensorFlow, which would cost seconds and half a gigabyte.
+_START = """
+import sys, types
+sys.modules["tensorboard.compat.notf"] = types.ModuleType("notf")
+from tensorboard.main import run_main
+run_main()
+"""
 
 
-class Board(Replica):
-    """TensorBoard reads a local mirror of the event files. If it fails, training goes on without it."""
+class Board(Server):
+    name = BOARD
 
-    def work_until_done(self) -> None:
-        where = runtime.prepare(self.plan, self.node, self.work)
-        mirror, port = os.path.join(self.work, "events"), _port(self.node.host)
-        os.makedirs(mirror, exist_ok=True)
-        argv = [where.python, "-m", "tensorboard.main", f"--logdir={mirror}", "--load_fast=false"]
-        env = {**where.env, **self.plan.roles[self.role].env, "CUDA_VISIBLE_DEVICES": ""}
-        self.command = Command([*argv, f"--host={self.node.host}", f"--port={port}"], self.work, env, self.log)
-        self.tell(stage=RUNNING, port=port, pid=self.command.pid)
-        self.say(f"TensorBoard is at http://{self.node.host}:{port}/ until training ends")
-        timer = Every(5)
-        while self.command.poll() is None:
-            if timer.due():
+    def __init__(self, place: Place) -> None:
+        super().__init__(place)
+        self._mirror = os.path.join(place.work, "events")
+        self._runs: dict[str, str] = {}
+        self._began, self._training_ended = time.monotonic(), 0.0
+        self._training_timer = Every(1 if place.plan.shared else MIRROR_SECONDS)
+        shutil.rmtree(self._mirror, ignore_errors=True)
+        os.makedirs(self._mirror)
+        place.port = place.port or USUAL_PORT
+        # TensorBoard cannot be given a socket, and another might take the usual port while it starts.
+        self._proxy, self._private_port = Proxy(place.listen()), free_port()
+        argv = [place.where.python, "-c", _START, f"--logdir={self._mirror}", "--load_fast=false"]
+        argv += [f"--host={LOOPBACK}", f"--port={self._private_port}"]
+        self.process = Command(argv, place.work, {**place.where.env, "CUDA_VISIBLE_DEVICES": ""}, place.log)
+        threading.Thread(target=self._keep_mirroring, daemon=True).start()
+
+    def take(self, target: Target, folder: str) -> None:
+        self._runs = target.runs
+        while not self.answers():
+            self.place.pause()
+        self._proxy.lead_to(self._private_port)
+
+    def answers(self) -> bool:
+        return ask(LOOPBACK, self._private_port, "/data/environment").status == 200
+
+    def is_over(self) -> tuple[str, str] | None:
+        """A job's own ends by itself, whether or not anybody still waits for the job. This is its reason."""
+        job, plan, now = self.place.server.job, self.place.plan, time.monotonic()
+        if not job:
+            return None
+        if not self._training_ended and self._training_timer.due():
+            folder = Folder(self.place.node.store(job.folder).hasty(), job.folder)
+            with contextlib.suppress(OSError):
+                report = folder.read_report(job.leader)
+                if (report and report.stage == ENDED) or folder.store.stat(folder.failed):
+                    self._training_ended = now
+        if self._training_ended and now - self._training_ended >= job.keep_for:
+            return RELEASED, ""
+        expires = self.place.node.expires
+        if (plan.lifetime and now - self._began > plan.lifetime) or (expires and time.time() > expires):
+            return EXPIRED, "TensorBoard's time is up."
+        return None
+
+    def _keep_mirroring(self) -> None:
+        while True:
+            began, runs = time.monotonic(), self._runs
+            for label, uri in runs.items():
                 with contextlib.suppress(OSError):
-                    for name, uri in self._event_files():
-                        self._catch_up(uri, os.path.join(mirror, name))
-            self._pause()
-        self.check()
-        raise Halt(RELEASED, f"TensorBoard exited with code {self.command.exit_code}. Training goes on without it.")
-
-    def _event_files(self) -> Iterator[tuple[str, str]]:
-        """Estimators write theirs among the checkpoints."""
-        checkpoints = self.plan.paths["checkpoint_path"]
-        folders = {
-            "log_dir": self.plan.paths["log_dir"].uri,
-            "checkpoint_path": self.folder.events if checkpoints.staged else checkpoints.uri,
-        }
-        for field, uri in folders.items():
-            if scheme_of(uri) in ("file", *self.node.stores):
-                names = [file.name for file in self.node.store(uri).walk(uri) if "tfevents" in file.name]
-                yield from ((f"{field}/{name}", join(uri, name)) for name in names)
-
-    def _catch_up(self, uri: str, path: str) -> None:
-        """By appending, since TensorBoard would not notice that a file was replaced."""
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        with open(path, "ab") as file:
-            while data := self.node.store(uri).read(uri, file.tell(), _CHUNK_BYTES):
-                file.write(data)
+                    store = self.place.node.store(uri).hasty()
+                    for file in filter(lambda file: "tfevents" in file.name, store.walk(uri)):
+                        _catch_up(store, uri, file, os.path.join(self._mirror, label, file.name))
+            for folder in _others(self._mirror, "", runs):
+                shutil.rmtree(folder, ignore_errors=True)
+            # At most a fifth of the time goes to it.
+            time.sleep(max(MIRROR_SECONDS, 4 * (time.monotonic() - began)) if runs else 0.2)
 
 
-def _port(host: str) -> int:
-    with socket.socket() as probe:
-        try:
-            probe.bind((host, USUAL_PORT))
-        except OSError:
-            probe.bind((host, 0))
-        return int(probe.getsockname()[1])
+def _others(folder: str, prefix: str, runs: dict[str, str]) -> Iterator[str]:
+    """The folders of runs that are no longer shown. A label may have slashes."""
+    for name in os.listdir(folder) if os.path.isdir(folder) and "." not in runs else ():
+        label = prefix + name
+        if any(each.startswith(f"{label}/") for each in runs) and label not in runs:
+            yield from _others(os.path.join(folder, name), f"{label}/", runs)
+        elif label not in runs:
+            yield os.path.join(folder, name)
+
+
+def _catch_up(store: Store, uri: str, file: Entry, path: str) -> None:
+    """By appending, since TensorBoard would not notice that a file was replaced."""
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    with open(path, "ab") as copy:
+        while copy.tell() < file.size and (data := store.read(join(uri, file.name), copy.tell(), _CHUNK_BYTES)):
+            copy.write(data)

@@ -7,8 +7,9 @@ import shutil
 
 PATHS = ("input_path", "output_path", "checkpoint_path", "saved_model_path", "log_dir")
 PLACEHOLDERS = (*PATHS, "job_name", "task_index", "num_workers", "ps_hosts", "worker_hosts")
+SERVING = ("model_name", "model_version", "model_path", "host", "port")
 
-_PLACEHOLDER = re.compile("%(" + "|".join(PLACEHOLDERS) + ")%")
+_PLACEHOLDER = re.compile("%(" + "|".join(PLACEHOLDERS + SERVING) + ")%")
 _TOKEN = re.compile(_PLACEHOLDER.pattern + r"|\$\(|.", re.DOTALL)
 _PLAIN = re.compile(r"[A-Za-z0-9_@+=:,./-]+")
 
@@ -18,7 +19,16 @@ def variable(placeholder: str) -> str:
 
 
 def fill(text: str, values: dict[str, str]) -> str:
-    return _PLACEHOLDER.sub(lambda match: values.get(match.group(1), ""), text)
+    return _PLACEHOLDER.sub(lambda match: _value(match, values), text)
+
+
+def serving_values(name: str, version: int, folder: str, host: str, port: int) -> dict[str, str]:
+    return dict(zip(SERVING, (name, str(version), folder, host, str(port))))
+
+
+def serving_env(env: dict[str, str], values: dict[str, str]) -> dict[str, str]:
+    own = {variable(name): value for name, value in values.items()}
+    return {**{name: fill(value, values) for name, value in env.items()}, **own}
 
 
 def arguments(command: str | list[str], values: dict[str, str]) -> list[str]:
@@ -29,6 +39,11 @@ def arguments(command: str | list[str], values: dict[str, str]) -> list[str]:
     # Without these options `python train.py | tee log` and `python train.py; echo done` would hide a crash.
     shell = [bash, "-e", "-o", "pipefail"] if bash else ["/bin/sh", "-e"]
     return [*shell, "-c", _shell_line(command, values)]
+
+
+def _value(match: re.Match[str], values: dict[str, str]) -> str:
+    """In a job, a service's placeholder is plain text."""
+    return values.get(match.group(1), match.group() if match.group(1) in SERVING else "")
 
 
 def _shell_line(line: str, values: dict[str, str]) -> str:
@@ -43,6 +58,8 @@ def _shell_line(line: str, values: dict[str, str]) -> str:
         if in_comment:
             # An apostrophe in it opens no quote.
             continue
+        if name in SERVING and name not in values:
+            name = None
         if name:
             value = values.get(name, "")
             # A value that needs quoting is never parsed by the shell at all: it comes from a variable.

@@ -1,7 +1,7 @@
 """Keep TensorFlow Serving to one address.
 
 Its REST server listens on every interface and has no option to do otherwise. So it runs in a network namespace of
-its own, and this process relays to it from a socket that was bound outside.
+its own, and this process relays to it from sockets that were bound outside.
 """
 
 from __future__ import annotations
@@ -20,8 +20,8 @@ _CLONE_NEWUSER, _CLONE_NEWNET = 0x10000000, 0x40000000
 _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
 
 
-def main(descriptor: int, port: int, argv: list[str]) -> int:
-    listener = socket.socket(fileno=descriptor)
+def main(relayed: str, argv: list[str]) -> int:
+    """`relayed` pairs descriptors with the server's ports, as in "3:8501,4:8500"."""
     try:
         enter_namespace()
     except (OSError, AttributeError) as error:
@@ -32,7 +32,8 @@ def main(descriptor: int, port: int, argv: list[str]) -> int:
         )
         return 1
     server = subprocess.Popen(argv)
-    threading.Thread(target=_accept, args=(listener, port), daemon=True).start()
+    for descriptor, port in (map(int, pair.split(":")) for pair in relayed.split(",")):
+        threading.Thread(target=_accept, args=(socket.socket(fileno=descriptor), port), daemon=True).start()
     return server.wait()
 
 

@@ -10,13 +10,17 @@ import sys
 from typing import Any, Callable
 
 from .node import Node
-from .plan import STOPPED_EXIT, Report
+from .plan import STOPPED_EXIT, Plan, Report
 from .store import Store
 
 # Where the launch's Secret, its ConfigMaps and an empty folder are mounted.
 LAUNCH_FOLDER, BUNDLES_FOLDER, WORK_FOLDER = "/tfsub/launch", "/tfsub/bundles", "/tfsub/work"
+# And the one that the agent shares with a server in another container.
+MODELS_FOLDER = "/models"
+# In place of a role, for the init container of such a pod.
+SET_UP = "set-up"
 LAUNCH_FILE, AGENT_FILE, PLAN_FILE = "launch.json", "agent.pyz", "plan.json"
-# The one that TFJob's Services lead to.
+# The one that TFJob's Services lead to, and that a service's readiness probe tries.
 PORT = 2222
 # Storage may be away for this long before a replica that needs it fails.
 PATIENCE_SECONDS = 600.0
@@ -47,7 +51,13 @@ def main(role: str, command: list[str], run: Callable[[Node, str, str, int], int
         start_folder=began_in,
         echo=True,
         last_words=_leave_report,
+        models=MODELS_FOLDER if launch["beside"] else None,
     )
+    if role == SET_UP:
+        from .model_files import set_up_beside
+
+        set_up_beside(node, Plan.from_json(node.store(launch["plan"]).read_json(launch["plan"])))
+        return 0
     return run(node, launch["plan"], role, int(os.environ["TFSUB_AGENT_INDEX"]))
 
 

@@ -13,7 +13,7 @@ def main() -> int:
     if sys.argv[1] == "confine":
         from . import confine
 
-        return confine.main(int(sys.argv[2]), int(sys.argv[3]), sys.argv[4:])
+        return confine.main(sys.argv[2], sys.argv[3:])
     if sys.argv[1] == "yarn":
         from . import yarn
 
@@ -32,10 +32,6 @@ def run(node: Node, uri: str, role: str, index: int) -> int:
         from .service import Service
 
         return Service(node, plan, plan.server, role, index).run()
-    if role == "tensorboard":
-        from .board import Board
-
-        return Board(node, plan, role, index).run()
     from .replica import Replica
 
     return Replica(node, plan, role, index).run()

@@ -26,7 +26,7 @@ def hold_port(wanted: int = 0) -> socket.socket:
 def gather_addresses(plan: Plan, folder: Folder, pause: Callable[[], None]) -> dict[str, list[str]]:
     """The leader's part. Only it reads every report, so requests grow linearly with the replicas."""
     addresses: dict[str, list[str]] = {}
-    for role in [role for role in plan.roles if role != "tensorboard"]:
+    for role in plan.roles:
         for replica in plan.replicas_of([role]):
             report = folder.read_report(replica)
             while not (report and report.port):

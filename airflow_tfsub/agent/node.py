@@ -25,7 +25,8 @@ class Node:
     hurried: bool = False  # SIGKILL follows SIGTERM at once
     unfit: str | None = None  # why the replica must not run here
     mounted: dict[str, str] = field(default_factory=dict)  # bundles that the agent puts at their full paths
-    port: int = 0  # the one to take if it is free
+    port: int = 0  # a job's replica takes it if it is free, and a service's opens it while it is ready
+    models: str | None = None  # a folder that a server in another container sees too
     peers: dict[str, list[str]] | None = None  # their addresses by role, where replicas cannot meet in a workspace
     command: list[str] = field(default_factory=list)  # in place of the plan's
     start_folder: str | None = None  # where a command without code starts

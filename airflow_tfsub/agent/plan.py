@@ -22,6 +22,10 @@ EXPIRED = "expired"
 UNFIT = "unfit"  # the job cannot run on this cluster as it stands; `message` says why
 AGENT_FAILED = "agent_failed"  # the agent's own work failed; `message` says how
 
+# A service's server.
+BUILTIN, TENSORFLOW_SERVING, BOARD = "builtin", "tensorflow_serving", "tensorboard"
+COMMAND, ENTRY_POINT = "command", "entry_point"
+
 # The agent's own exit code after STOPPED.
 STOPPED_EXIT = 143
 # And when the cluster has started a replica a second time.
@@ -54,11 +58,53 @@ class PathPlan:
 
 
 @dataclass(frozen=True)
+class BoardsJob:
+    """The job that a TensorBoard belongs to."""
+
+    folder: str  # of its attempt
+    leader: str
+    keep_for: float
+
+
+@dataclass(frozen=True)
 class ServerPlan:
-    kind: str  # auto, builtin or tensorflow_serving
-    builtin: str  # URI of the built-in server's zipapp
+    kind: str  # "auto", or one of those above
     host: str
     ports: list[int]  # per replica; 0 takes a free one
+    grpc_ports: list[int]
+    model: str = ""
+    builtin: str = ""  # URI of the built-in server's zipapp
+    health_path: str = "/"
+    beside: bool = False  # the server runs in another container
+    job: BoardsJob | None = None
+
+
+@dataclass(frozen=True)
+class Target:
+    """What a service is to serve: a version of its model, or for TensorBoard some runs."""
+
+    version: int = 0
+    uri: str = ""
+    trained_at: float = 0
+    sample: str | None = None  # URI of the request that it has to answer first
+    sample_path: str = "/"
+    guessed: bool = False  # that request was made from its signature
+    runs: dict[str, str] = field(default_factory=dict)  # folders by label
+
+    def precedes(self, other: Target) -> bool:
+        return (self.trained_at, self.version) < (other.trained_at, other.version)
+
+
+@dataclass(frozen=True)
+class Desired:
+    request: str  # replicas answer each one once
+    target: Target
+    fallback: Target | None = None  # for a replica that starts anew and finds `target` unfit
+    format_version: int = FORMAT_VERSION
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Desired:
+        return cls(data["request"], Target(**data["target"]), data["fallback"] and Target(**data["fallback"]))
 
 
 @dataclass(frozen=True)
@@ -84,6 +130,7 @@ class Plan:
     merge_output: bool = False  # replicas write apart, and two files of one name are an error
     mirror_checkpoints: bool = False  # a staged checkpoint_path outlives the job
     libhdfs: bool = False  # the script opens HDFS itself
+    send_events: bool = False  # those in a staged checkpoint_path are wanted by TensorBoard
     snapshots: str | None = None
     startup_timeout: float = 600
     lifetime: float | None = None
@@ -109,10 +156,11 @@ class Plan:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Plan:
+        server = data["server"]
         nested = {
             "roles": {name: RolePlan(**role) for name, role in data["roles"].items()},
             "paths": {name: PathPlan(**path) for name, path in data["paths"].items()},
-            "server": data["server"] and ServerPlan(**data["server"]),
+            "server": server and ServerPlan(**{**server, "job": server["job"] and BoardsJob(**server["job"])}),
         }
         return cls(**{**data, **nested})
 
@@ -132,7 +180,12 @@ class Report:
     # Services only.
     server: str | None = None
     version: int | None = None
-    answered: str | None = None  # the last rollout request that this replica has acted on
+    grpc_port: int = 0
+    dns_name: str | None = None
+    trying: str | None = None  # a request whose version has not passed its trial
+    answered: str | None = None  # the last one whose version has
+    refused: str | None = None  # one that it could not meet, and why
+    refusal: str = ""
     format_version: int = FORMAT_VERSION
 
     @property

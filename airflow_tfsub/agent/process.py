@@ -15,6 +15,8 @@ from .plan import AgentError
 # MultiWorkerMirroredStrategy swallows SIGTERM and trains on, so SIGKILL always follows.
 TERM_SECONDS = 3.0
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+# Exit codes by pid, which one command has collected for another.
+_EXITED: dict[int, int] = {}
 
 
 def adopt_orphans() -> None:
@@ -115,8 +117,20 @@ def files_being_written() -> set[str]:
     return found
 
 
+def memory_above(limit_mb: float, mapped: bool = False) -> float | None:
+    """What all descendants use, if that is over the limit. Mapped files count only with `mapped`, as on YARN."""
+    pids = descendants()
+    kinds = ("VmRSS", "VmRSS") if mapped else ("RssAnon", "VmRSS")
+    resident = {pid: memory_mb(pid, "status", kinds[0]) or memory_mb(pid, "status", kinds[1]) for pid in pids}
+    used = sum(resident.values())
+    if used > limit_mb and not mapped:
+        # Forked data loaders share pages, which the quick sum counts once for each.
+        used = sum(memory_mb(pid, "smaps_rollup", "Pss_Anon") or resident[pid] for pid in pids)
+    return used if used > limit_mb else None
+
+
 class Command:
-    """The one command of this agent. Every descendant of the agent counts as part of it."""
+    """A child of the agent. For `stop`, every descendant of the agent counts as part of it."""
 
     def __init__(self, argv: list[str], cwd: str, env: dict[str, str], log: str, keep: Sequence[int] = ()) -> None:
         self.exit_code: int | None = None
@@ -135,20 +149,20 @@ class Command:
             except FileNotFoundError:
                 raise AgentError(f"{argv[0]}: command not found") from None
         self.pid = self._popen.pid
+        _EXITED.pop(self.pid, None)
 
     def poll(self) -> int | None:
-        self.exit_code = self._popen.returncode = reap().get(self.pid, self.exit_code)
+        _EXITED.update(reap())
+        self.exit_code = self._popen.returncode = _EXITED.pop(self.pid, self.exit_code)
         return self.exit_code
 
-    def memory_above(self, limit_mb: int) -> float | None:
-        """The memory in use, if it is over the limit. Mapped files do not count, since the kernel can drop them."""
-        pids = descendants()
-        resident = {pid: memory_mb(pid, "status", "RssAnon") or memory_mb(pid, "status", "VmRSS") for pid in pids}
-        if sum(resident.values()) <= limit_mb:
-            return None
-        # Forked data loaders share pages, which the quick sum counts once for each.
-        used = sum(memory_mb(pid, "smaps_rollup", "Pss_Anon") or resident[pid] for pid in pids)
-        return used if used > limit_mb else None
+    def stop_alone(self, patience: float) -> None:
+        """End its process group, and spare the agent's other commands."""
+        deadline = time.monotonic() + patience
+        send([-self.pid], signal.SIGTERM)
+        while self.poll() is None and time.monotonic() < deadline:
+            time.sleep(0.02)
+        send([-self.pid], signal.SIGKILL)
 
     def stop(self, patience: float = TERM_SECONDS) -> None:
         deadline = time.monotonic() + patience

@@ -1,167 +1,211 @@
-"""The life of one replica of a service: run a model server, and keep it on the desired version."""
+"""The life of one replica of a service: run its server, and keep that on the desired version."""
 
 from __future__ import annotations
 
 import contextlib
-import http.client
-import json
 import os
 import shutil
 import socket
-import sys
 import time
-from typing import Any
 
-from . import runtime
-from .base import HEARTBEAT_SECONDS, Agent, Every
-from .files import FileStore
+from . import process, runtime, tf_serving
+from .base import HEARTBEAT_SECONDS, Agent, Every, Halt
+from .board import Board
+from .model_files import ModelFiles
 from .node import Node
-from .plan import RUNNING, AgentError, Plan, ServerPlan
-from .process import Command
+from .plan import (
+    BOARD,
+    BUILTIN,
+    COMMAND,
+    ENTRY_POINT,
+    PREPARING,
+    RUNNING,
+    TENSORFLOW_SERVING,
+    AgentError,
+    Desired,
+    Plan,
+    Report,
+    ServerPlan,
+    Target,
+)
+from .server import EVERY_INTERFACE, LOOPBACK, Place, Refused, Server, ask
+from .server_processes import Builtin, OwnCommand
 
-REAL_SERVER = "tensorflow_model_server"
-EVERY_INTERFACE = "0.0.0.0"
+# A server of the agent's that has not answered for this long is started anew.
+HUNG_SECONDS = 60.0
+# A candidate is given up at this share of the replica's memory, before the cluster would kill both versions.
+MEMORY_SHARE = 0.95
+
+
+class Withdrawn(Exception):
+    """Another version is desired now."""
 
 
 class Service(Agent):
-    """Both servers are steered alike, through TensorFlow Serving's model config file and its status route."""
+    """No fault of the storage may end it: it reports by heartbeats only, which are repeated."""
 
     def __init__(self, node: Node, plan: Plan, server: ServerPlan, role: str, index: int) -> None:
         super().__init__(node, plan, role, index)
-        self._server = server
-        self._models = os.path.join(self.work, "models")
-        self._config = os.path.join(self.work, "models.config")
-        self._model = ""
-        self._heartbeat_timer = Every(HEARTBEAT_SECONDS)
+        self._plan = server
+        self._files = ModelFiles(node, node.models or os.path.join(self.work, "models"), server.model)
+        self._heartbeat_timer, self._desired_timer = Every(HEARTBEAT_SECONDS), Every(0.1 if plan.shared else 1)
+        self._server: Server | None = None
+        self._readiness: socket.socket | None = None
+        self._answered_at = time.monotonic()
+        self._give_up_at: float | None = None  # while a version is on trial
+        self._desired = self._acting_on = Desired.from_json(self.store.read_json(self.folder.desired))
 
     def work_until_done(self) -> None:
-        earlier = self.folder.read_report(self.name)
+        earlier, desired = self.folder.read_report(self.name) or Report(), self._desired
+        host = self.report.host if self._plan.host == EVERY_INTERFACE else self._plan.host
         # The address outlives a restart.
-        self.report.port = self._server.ports[self.index] or (earlier.port if earlier else 0)
-        if self._server.host != EVERY_INTERFACE:
-            self.report.host = self._server.host
-        where = runtime.prepare(self.plan, self.node, self.work)
-        env = {**where.env, **self.plan.roles[self.role].env}
-        env.pop("TF_CONFIG", None)
-        desired = self.store.read_json(self.folder.desired)
-        self._model = desired["name"]
-        self._offer(desired)
-        self._start_server(where, env)
+        kept = {name: getattr(earlier, name) for name in ("port", "grpc_port", "trying", "refused", "refusal")}
+        self.tell(host=host, dns_name=self.node.dns_name, **kept)
+        self._server = server = self._open(earlier)
+        self.report.server, self.report.port = server.name, server.place.port
+        self.report.grpc_port = server.place.grpc_port if server.name == TENSORFLOW_SERVING else 0
+        dealt_with = None
+        if desired.fallback and earlier.trying == desired.request:
+            died = f"It ended while it tried version {desired.target.version}. Check that `resources` has room for two."
+            self._refuse(earlier.refusal if earlier.refused == desired.request else died)
+            dealt_with = desired.request
         while True:
-            if desired["request"] != self.report.answered:
-                self._switch(desired)
+            self._acting_on = desired = self._desired
+            with contextlib.suppress(Withdrawn):
+                if desired.request != dealt_with:
+                    dealt_with = None
+                    self._answer(server, desired)
+                    dealt_with = desired.request
+                if server.target is None and desired.fallback:
+                    self._take(server, desired.fallback)
             self._pause()
-            with contextlib.suppress(OSError):
-                desired = self.hasty.store.read_json(self.folder.desired) or desired
-                if self._heartbeat_timer.due() and self._status(self.report.version).get("state") == "AVAILABLE":
-                    self.beat()
 
     def wind_up(self) -> None:
         self.report.version = None
-        with contextlib.suppress(OSError):
-            self.report.answered = (self.store.read_json(self.folder.desired) or {}).get("request")
+        if not self._told_to_stop and self._acting_on.request not in (self.report.answered, self.report.refused):
+            self.report.refused, self.report.refusal = self._acting_on.request, self.report.message
 
-    def _start_server(self, where: runtime.Runtime, env: dict[str, str]) -> None:
-        real = shutil.which(REAL_SERVER, path=env["PATH"]) if self._server.kind != "builtin" else None
-        if self._server.kind == "tensorflow_serving" and not real:
-            raise AgentError(f'server: {REAL_SERVER} is not on PATH. Install it, or use server="builtin".')
-        with self._listen() as listener:
-            port, keep = listener.getsockname()[1], [listener.fileno()]
-            config = [f"--model_config_file={self._config}", "--model_config_file_poll_wait_seconds=1"]
-            if not real:
-                program = runtime.fetch(self.node, self._server.builtin, self.work)
-                argv = [where.python, program, str(listener.fileno()), self._config]
-            elif self._server.host == EVERY_INTERFACE:
-                argv, keep = [real, *config, f"--rest_api_port={port}", f"--port={_free_port()}"], []
-                listener.close()
-            else:
-                argv = [sys.executable, "-I", os.path.abspath(sys.argv[0]), "confine", str(listener.fileno()), "8501"]
-                argv += [real, *config, "--rest_api_port=8501", "--port=8500"]
-            self.command = Command(argv, where.cwd, env, self.log, keep)
-        self.tell(port=port, pid=self.command.pid, server="tensorflow_serving" if real else "builtin")
-
-    def _listen(self) -> socket.socket:
-        host, port = self._server.host, self.report.port
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        try:
-            return socket.create_server((host, port), family=family, backlog=1024)
-        except OSError as error:
-            if port and not self._server.ports[self.index]:
-                return socket.create_server((host, 0), family=family, backlog=1024)
-            problem = os.strerror(error.errno) if error.errno and error.errno > 0 else error
-            raise AgentError(f"Cannot listen on {host}:{port}: {problem}. Change `host` or `port`.") from None
-
-    def _switch(self, desired: dict[str, Any]) -> None:
-        """Load the desired version beside the served one, and drop the served one only then."""
-        version = desired["version"]
-        self._offer(desired)
-        status = self._status(version)
-        # An error may be left from an earlier request for this version, until the server has reread its config.
-        believe_errors_at = time.monotonic() + (3 if status.get("state") == "END" else 0)
-        while status.get("state") != "AVAILABLE":
-            error = status.get("status", {}).get("error_message")
-            if error and status.get("state") == "END" and time.monotonic() >= believe_errors_at:
-                self._keep_only(self.report.version)
-                self.tell(answered=desired["request"], message=f"Version {version} did not load: {error}")
-                return
-            self._pause()
-            if (self.store.read_json(self.folder.desired) or desired) != desired:
-                return
-            status = self._status(version)
-        old = self.report.version
-        self._keep_only(version)
-        # A request that names no version goes to the highest, so a step back is done only when the old one is gone.
-        while old is not None and old > version and self._status(old).get("state") == "AVAILABLE":
-            self._pause()
-        self.tell(stage=RUNNING, version=version, answered=desired["request"], message="")
-
-    def _offer(self, desired: dict[str, Any]) -> None:
-        folder = os.path.join(self._models, str(desired["version"]))
-        if not os.path.exists(folder):
-            # A copy, because the real server reads only local disk and the repository may drop the version.
-            draft = os.path.join(self.work, "incoming")
-            shutil.rmtree(draft, ignore_errors=True)
-            self.node.store(desired["uri"]).download_tree(desired["uri"], draft)
-            FileStore().rename(draft, folder)
-        self._write_config({desired["version"], self.report.version or desired["version"]})
-
-    def _keep_only(self, version: int | None) -> None:
-        if version is None:
-            return
-        self._write_config({version})
-        # The version that is being unloaded keeps its files until the next switch.
-        for name in set(os.listdir(self._models)) - {str(version), str(self.report.version)}:
-            shutil.rmtree(os.path.join(self._models, name), ignore_errors=True)
-
-    def _write_config(self, versions: set[int]) -> None:
-        listed = " ".join(f"versions: {version}" for version in sorted(versions))
-        text = (
-            f'model_config_list {{ config {{ name: "{self._model}" model_platform: "tensorflow"\n'
-            f"  base_path: {json.dumps(self._models, ensure_ascii=False)}\n"
-            f"  model_version_policy {{ specific {{ {listed} }} }} }} }}\n"
+    def _open(self, earlier: Report) -> Server:
+        where, plan = runtime.prepare(self.plan, self.node, self.work), self._plan
+        where.env.update(self.plan.roles[self.role].env)
+        where.env.pop("TF_CONFIG", None)
+        ports = (plan.ports[self.index] or earlier.port, plan.grpc_ports[self.index] or earlier.grpc_port)
+        place = Place(
+            self.node, self.plan, plan, self.role, self.index, where, self.work, self.log, self._pause, *ports
         )
-        FileStore().write(self._config, text.encode())
+        kinds = {BOARD: Board, BUILTIN: Builtin, COMMAND: OwnCommand, ENTRY_POINT: EntryPoint}
+        if plan.kind in kinds:
+            return kinds[plan.kind](place)  # type: ignore[abstract]
+        program = None if plan.beside else shutil.which(tf_serving.PROGRAM, path=where.env["PATH"])
+        if program or plan.beside:
+            return tf_serving.TensorFlowServing(place, self._files.root, program)
+        if plan.kind == TENSORFLOW_SERVING:
+            raise AgentError(f'server: {tf_serving.PROGRAM} is not on PATH. Install it, or use server="builtin".')
+        return Builtin(place)
 
-    def _status(self, version: int | None) -> dict[str, Any]:
-        """The server's word on one version; empty while it does not answer or does not know it."""
-        host = "127.0.0.1" if self._server.host == EVERY_INTERFACE else self._server.host
-        with contextlib.closing(http.client.HTTPConnection(host, self.report.port, timeout=1)) as connection:
-            try:
-                connection.request("GET", f"/v1/models/{self._model}/versions/{version}")
-                return dict(json.load(connection.getresponse())["model_version_status"][0])
-            except (OSError, ValueError, LookupError, http.client.HTTPException):
-                return {}
+    def _answer(self, server: Server, desired: Desired) -> None:
+        self.report.trying = desired.request
+        self.beat()
+        self._give_up_at = time.monotonic() + self.plan.startup_timeout
+        try:
+            self._take(server, desired.target)
+        except (Refused, OSError) as error:
+            if server.target is None and not desired.fallback:
+                raise
+            self._refuse(str(error))
+        else:
+            self.report.answered, self.report.refused, self.report.trying = desired.request, None, None
+            self.beat()
+        finally:
+            self._give_up_at = None
 
-    def _pause(self) -> None:
-        time.sleep(0.2 if self.plan.shared else 1)
-        self.check()
+    def _take(self, server: Server, target: Target) -> None:
+        folder = server.place.meanwhile(lambda: self._files.fetch(target)) if target.uri else ""
+        server.take(target, folder)
+        outgoing, server.target, self.report.version = server.target, target, target.version
+        self._files.keep_only(target, outgoing)
+        self._look_after(server)
+
+    def _refuse(self, why: str) -> None:
+        self.say(why)
+        # Before the report, whose reader quotes the log.
         with contextlib.suppress(OSError):
             self.ship_log()
-        if self.command and self.command.poll() is not None:
-            raise AgentError(f"The server exited with code {self.command.exit_code}.")
+        self.report.refused, self.report.refusal = self._acting_on.request, why
+        self.beat()
+
+    def _pause(self) -> None:
+        time.sleep(0.1)
+        server = self._server
+        assert server is not None
+        self.command = server.process
+        if self._give_up_at:
+            self._check_trial(server, self._give_up_at)
+        self.check()
+        if server.process and server.process.poll() is not None:
+            raise AgentError(f"The server exited with code {server.process.exit_code}.")
+        if self._heartbeat_timer.due():
+            self._look_after(server)
+        if self._desired_timer.due():
+            with contextlib.suppress(OSError):
+                self.ship_log()
+            with contextlib.suppress(OSError):
+                stored = self.hasty.store.read_json(self.folder.desired)
+                self._desired = Desired.from_json(stored) if stored else self._desired
+            if isinstance(server, Board) and (why := server.is_over()):
+                raise Halt(*why)
+        if self._give_up_at and self._desired.request != self._acting_on.request:
+            raise Withdrawn
+
+    def _check_trial(self, server: Server, give_up_at: float) -> None:
+        version, limit = self._acting_on.target.version, self.plan.roles[self.role].memory_mb
+        if time.monotonic() > give_up_at:
+            raise Refused(f"Version {version} was not ready within startup_timeout.")
+        if self._plan.beside and server.target and time.monotonic() - self._answered_at > 2.5 * HEARTBEAT_SECONDS:
+            raise Refused(
+                f"The server went down while it tried version {version}. Check that `resources` has room for two."
+            )
+        if self._plan.beside or not (self.plan.enforce_memory or (server.target and not self.plan.shared)):
+            return
+        if used := process.memory_above(limit * MEMORY_SHARE, mapped=self.node.hurried):
+            cure = "A rollout holds two versions at once. " * bool(server.target) + "Ask for more in `resources`."
+            raise Refused(f"With version {version} it used {used:,.0f} MB, and may use {limit:,} MB. {cure}")
+
+    def _look_after(self, server: Server) -> None:
+        well, now = server.target is not None and server.answers(), time.monotonic()
+        if well or not server.target:
+            self._answered_at = now
+        elif server.process and now - self._answered_at > HUNG_SECONDS:
+            raise AgentError(f"The server has not answered for {HUNG_SECONDS:g} s.")
+        # The cluster sends requests to a replica for as long as this port is open.
+        if self._readiness:
+            self._drop_probes(self._readiness)
+        if well and self.node.port and not self._readiness:
+            self._readiness = socket.create_server(("", self.node.port))
+            self._readiness.setblocking(False)
+        elif not well and self._readiness and (not server.process or now - self._answered_at > HUNG_SECONDS / 3):
+            self._readiness.close()
+            self._readiness = None
+        self.report.stage = RUNNING if well else PREPARING
+        self.report.pid = server.process.pid if server.process else None
+        self.beat()
+
+    @staticmethod
+    def _drop_probes(listener: socket.socket) -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                listener.accept()[0].close()
 
 
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("", 0))
-        return int(probe.getsockname()[1])
+class EntryPoint(Server):
+    """An image's own server, in a container beside the agent's. Another version takes another launch."""
+
+    name = "image"
+
+    def take(self, target: Target, folder: str) -> None:
+        while not self.answers():
+            self.place.pause()
+        self.place.try_out(target, LOOPBACK, self.place.port, target.sample_path)
+
+    def answers(self) -> bool:
+        return 200 <= ask(LOOPBACK, self.place.port, self.place.server.health_path).status < 300

@@ -63,7 +63,7 @@ class Paths:
 
     def send_logs(self) -> None:
         self._send("log_dir")
-        if "tensorboard" in self._plan.roles:
+        if self._plan.send_events:
             self._send(
                 "checkpoint_path", Folder(self._node.store(self._plan.folder), self._plan.folder).events, "tfevents"
             )

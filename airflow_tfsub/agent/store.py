@@ -163,7 +163,7 @@ class Store(Source):
     def write_json(self, uri: str, value: Any, private: bool = False) -> None:
         self.write(uri, json.dumps(value, indent=1).encode(), private)
 
-    def copy_tree(self, source: Source, uri: str, target: str) -> None:
+    def copy_tree(self, source: Source, uri: str, target: str, leave_out: Container[str] = ()) -> None:
         """Copy a folder in, from this store or another."""
 
         def copy(file: Entry) -> None:
@@ -171,7 +171,7 @@ class Store(Source):
                 self.upload(path, join(target, file.name))
 
         self.make_folder(target)
-        in_parallel(copy, source.walk(uri))
+        in_parallel(copy, [file for file in source.walk(uri) if file.name not in leave_out])
 
 
 @contextlib.contextmanager

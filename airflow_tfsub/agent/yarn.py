@@ -39,8 +39,11 @@ def main(role: str, index: int, run: Callable[[Node, str, str, int], int]) -> in
     _mend_locale()
     token = _token()
     access = _access(launch["hdfs"], token)
+    if login := access.get("login"):
+        login["keytab"] = os.path.abspath(login["keytab"])
+        login["principal"] = login["principal"].replace("_HOST", os.environ["NM_HOST"].lower())
     store, replica = Client(access, PATIENCE_SECONDS), f"{role}-{index}"
-    node = _node(launch, role, store, token if "delegation" in access["params"] else None)
+    node = _node(launch, role, store, token if "delegation" in access["params"] and not login else None)
     sign = join(launch["folder"], "signs", ",".join([replica, os.environ["CONTAINER_ID"], os.environ["NM_HOST"]]))
 
     def sign_off(code: int) -> None:

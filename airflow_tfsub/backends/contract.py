@@ -13,8 +13,29 @@ from airflow_tfsub.agent.plan import Report
 from airflow_tfsub.errors import SpecError, Unavailable
 from airflow_tfsub.spec.kubernetes import KubernetesSpec, PodSettings
 from airflow_tfsub.spec.resources import Resources
+from airflow_tfsub.spec.service import Ingress
 from airflow_tfsub.spec.tfjob import Manifest
 from airflow_tfsub.spec.yarn import Placement, YarnSpec
+
+
+@dataclass(frozen=True)
+class Beside:
+    """A server in an image of its own, which needs no Python. It gets the role's resources and `env`."""
+
+    image: str
+    command: list[str]  # empty for its entry point
+
+
+@dataclass(frozen=True)
+class Front:
+    """How clients are to find a launch's replicas."""
+
+    owner: str  # the same for every launch of one service
+    name: str
+    chosen: bool  # the user asked for that name
+    port: int
+    grpc_port: int = 0
+    ingress: Ingress | None = None
 
 
 @dataclass(frozen=True)
@@ -27,6 +48,7 @@ class RoleLaunch:
     # For a manifest's role: whether it keeps its container's command, and without an agent its further variables.
     own_command: bool = False
     env: Mapping[str, str] = field(default_factory=dict)
+    beside: Beside | None = None
 
 
 @dataclass(frozen=True)
@@ -56,6 +78,8 @@ class Launch:
     manifest: Manifest | None = None
     reporting: bool = True  # agents report through the workspace; otherwise the backend has to speak for them
     startup_timeout: float | None = None
+    front: Front | None = None
+    unattended: bool = False  # nobody waits for its end, so the cluster should clear it away
 
     @property
     def replicas(self) -> list[str]:
@@ -91,6 +115,7 @@ class ReplicaStatus:
     out_of_memory: bool = False
     evicted: bool = False  # the cluster took it away, through no fault of its own
     preempted: bool = False  # its queue holds it back, and has stopped it if it had started
+    ready: bool = True  # the cluster sends it a service's requests
     report: Report | None = None  # what the cluster knows of a replica that cannot report
 
 
@@ -130,6 +155,10 @@ class Backend(ABC):
     # A cancel would spoil the cluster's history of a job that is about to end well.
     keeps_history: ClassVar[bool] = True
     runs_manifests: ClassVar[bool] = False
+    # Each replica has an address of its own and may have a server `beside` it, and `expose` puts one name before all.
+    runs_pods: ClassVar[bool] = False
+    # From `expose` until clients get there.
+    front_seconds: ClassVar[float] = 0
     enforce_memory: bool = False
     image: str | None = None  # unless a launch names one
     scratch: str = ""  # a folder of each replica's own, for a launch that is not `reporting`
@@ -185,6 +214,13 @@ class Backend(ABC):
     def unhonoured(self, launch: Launch) -> list[str]:
         """A sentence for each setting that has no effect here."""
         return []
+
+    def expose(self, launch: Launch) -> None:  # noqa: B027
+        """Lead the name in its `front` to this launch, and away from any earlier one. It goes with the launch."""
+
+    def addresses(self, launch: Launch) -> tuple[list[str], list[str]]:
+        """What `expose` makes: base URLs, and gRPC's host:port."""
+        return [], []
 
     def relay(self, name: str, places: dict[str, Any], emit: Callable[[str, bytes], None], to_the_end: bool) -> None:  # noqa: B027
         """Pass on each replica's new lines, for a launch that is not `reporting`. `places` keeps how far each is."""

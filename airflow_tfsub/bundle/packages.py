@@ -35,16 +35,19 @@ def tensorflow_in(base: BaseEnvironment) -> tuple[str, str] | None:
     return next(((name, base.packages[name]) for name in TENSORFLOWS if name in base.packages), None)
 
 
-def pack_packages(shelf: Shelf, wanted: Requirements, base: BaseEnvironment) -> tuple[str | None, bool]:
+def pack_packages(
+    shelf: Shelf, wanted: Requirements, base: BaseEnvironment, needs_tensorflow: bool
+) -> tuple[str | None, bool]:
     """The bundle, unless the base has it all, and whether the bundle stands alone instead of lying over the base."""
-    key = hashlib.sha256(json.dumps([wanted.identity, dataclasses.asdict(base)], sort_keys=True).encode()).hexdigest()
+    subject = [wanted.identity, dataclasses.asdict(base), needs_tensorflow]
+    key = hashlib.sha256(json.dumps(subject, sort_keys=True).encode()).hexdigest()
     note = shelf.uri(f"requirements/{key}.json")
     known = shelf.store.read_json(note)
     if known is None or (known["bundle"] and shelf.lacks(shelf.uri(known["bundle"]))):
         log.info("Resolving requirements for Python %s on %s", base.python_version, base.platform)
         with tempfile.TemporaryDirectory() as scratch:
             target = Path(scratch, "packages")
-            alone = _install(wanted, base, target)
+            alone = _install(wanted, base, target, needs_tensorflow)
             files = files_under(str(target))
             added = sorted(path.name.removesuffix(".dist-info") for path in target.glob("*.dist-info"))
             log.info("Packages to ship: %s", ", ".join(added) or "none, the base environment has them all")
@@ -54,7 +57,7 @@ def pack_packages(shelf: Shelf, wanted: Requirements, base: BaseEnvironment) -> 
     return known["bundle"] and shelf.uri(known["bundle"]), known["alone"]
 
 
-def _install(wanted: Requirements, base: BaseEnvironment, target: Path) -> bool:
+def _install(wanted: Requirements, base: BaseEnvironment, target: Path, needs_tensorflow: bool) -> bool:
     """Fill `target`, and tell whether it had to become an environment of its own."""
     present = dict(base.packages)
     tensorflow = tensorflow_in(base)
@@ -74,7 +77,11 @@ def _install(wanted: Requirements, base: BaseEnvironment, target: Path) -> bool:
     if tensorflow and wanted.names.isdisjoint(TENSORFLOWS):
         lines.append(f"{tensorflow[0]}=={tensorflow[1].partition('+')[0]}")
     log.info("They cannot live with the base's TensorFlow or numpy, so they get an environment of their own.")
-    if problem := _uv(lines, base, target, {}, [], []):
+    problem = _uv(lines, base, target, {}, [], [])
+    if problem and not needs_tensorflow and lines != wanted.lines and not _NETWORK_FAULT.search(problem):
+        log.info("Nor can TensorFlow be installed beside them, so that has none.")
+        problem = _uv(wanted.lines, base, target, {}, [], [])
+    if problem:
         raise _failure(problem)
     return True
 

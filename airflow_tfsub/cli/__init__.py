@@ -75,4 +75,14 @@ def _parser() -> argparse.ArgumentParser:
 
     kill = add("kill", "inspecting", "Cancel a job or stop a service, and wait until it is gone.")
     kill.add_argument("name", metavar="NAME", help="as `tfsub jobs` lists it")
+
+    models = add("models", "releasing", "List each model's versions, their metrics and origin, and what is served.")
+    models.add_argument("name", metavar="NAME", nargs="?", help="only this model")
+    endpoints = add("endpoints", "releasing", "Print where a service answers just now.")
+    rollback = add("rollback", "releasing", "Take a service back to the version that it served before.")
+    rollback.add_argument("--version", metavar="N", help="go to this version instead")
+    for command in (endpoints, rollback, add("stop", "releasing", "Stop a service, and wait until it is gone.")):
+        command.add_argument("name", metavar="SERVICE", help="as `tfsub jobs` lists it")
+    for command in (models, endpoints):
+        command.add_argument("--json", action="store_true", help="print JSON")
     return parser

@@ -19,7 +19,7 @@ from airflow_tfsub.errors import JobInterrupted, SpecError, TfsubError
 from airflow_tfsub.models.repository import Repository
 from airflow_tfsub.serving.service import Service
 from airflow_tfsub.spec.settings import Settings
-from airflow_tfsub.training.record import Failure
+from airflow_tfsub.storage.records import Failure
 from airflow_tfsub.training.supervisor import Job
 
 DAG_ID, MODEL = "retrain_digits", "digits"

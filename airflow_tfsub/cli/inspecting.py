@@ -10,21 +10,20 @@ from argparse import Namespace
 from datetime import UTC, datetime
 from typing import Any
 
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
-
+from airflow_tfsub.agent.plan import Plan
 from airflow_tfsub.agent.store import join
 from airflow_tfsub.backends.site import Site
 from airflow_tfsub.cli.connections import connect
+from airflow_tfsub.cli.tables import print_table
 from airflow_tfsub.errors import FormatError, JobKilled, SpecError
-from airflow_tfsub.serving.planning import ROLE, launch_folder
+from airflow_tfsub.serving.planning import launch_folder
 from airflow_tfsub.serving.service import Service
-from airflow_tfsub.serving.status import Status
 from airflow_tfsub.spec.values import suggestion
+from airflow_tfsub.storage.records import Failure
+from airflow_tfsub.training.board import Board
 from airflow_tfsub.training.logs import ClusterRelay, LogRelay
 from airflow_tfsub.training.paths import attempt_folder
-from airflow_tfsub.training.record import Failure, JobRecord, Phase
+from airflow_tfsub.training.record import JobRecord, Phase
 from airflow_tfsub.training.supervisor import Job
 from airflow_tfsub.training.verdict import decide
 from airflow_tfsub.training.view import look
@@ -56,7 +55,7 @@ def jobs(arguments: Namespace) -> None:
         print(f"There are no jobs or services in {site.workspace.uri}.")
     else:
         for kind, rows in listed.items():
-            _print_table(kind, rows)
+            print_table(kind.removesuffix("s"), rows)
 
 
 def logs(arguments: Namespace) -> None:
@@ -88,6 +87,8 @@ def kill(arguments: Namespace) -> None:
     killed = Failure.of(JobKilled, "The job was killed with `tfsub kill`.")
     done = _status(found.site, found.load()) == _UNPUBLISHED
     record = found.settle() if done else found.cancel(killed)
+    if board := Board.of(found.site, record):
+        board.stop()
     if not found.site.backend.observe(record.launch).gone:
         found.site.backend.cancel(record.launch)
         print(f"Job {found.name} was told to stop, and has not yet.")
@@ -138,22 +139,9 @@ def _job_row(site: Site, name: str) -> dict[str, Any] | None:
 
 
 def _service_row(site: Site, name: str) -> dict[str, Any] | None:
-    record = Service(site, name).revisions.load()
-    if record is None:
-        return None
-    wanted = [(record.rollout.replicas, record.rollout.version)] if record.rollout else []
-    wanted += [(record.live, record.version)] if record.live and record.version else []
-    for replicas, version in wanted:
-        status = Status.look(site, name, replicas)
-        if not status.not_serving(version):
-            return {
-                "name": name,
-                "status": "serving",
-                "version": version,
-                "endpoints": status.result(version)["endpoints"],
-            }
-    state = "starting" if record.rollout else "not answering" if record.live else "stopped"
-    return {"name": name, "status": state, "version": None, "endpoints": []}
+    service = Service(site, name)
+    status = service.status() if service.revisions.load() else None
+    return status and {key: status[key] for key in ("name", "status", "version", "endpoints")}
 
 
 def _job_logs(job: Job) -> tuple[list[str], list[str], bool]:
@@ -168,18 +156,5 @@ def _service_logs(service: Service) -> tuple[list[str], list[str], bool]:
     launches = [launch_folder(service.site, service.name, name) for name in names]
     planned = {folder.uri: (plan.modified, folder) for folder in launches if (plan := store.stat(folder.plan))}
     folders = sorted(planned, key=lambda uri: planned[uri][0])
-    count = store.read_json(planned[folders[-1]][1].plan)["roles"][ROLE]["replicas"] if folders else 0
-    return folders, [f"{ROLE}-{index}" for index in range(count)], not (record and (record.live or record.rollout))
-
-
-def _print_table(title: str, rows: list[dict[str, Any]]) -> None:
-    if not rows:
-        return
-    table = Table(
-        title.removesuffix("s").upper(), *(key.upper() for key in list(rows[0])[1:]), box=None, pad_edge=False
-    )
-    for row in rows:
-        cells = (" ".join(value) if isinstance(value, list) else value for value in row.values())
-        table.add_row(*(Text(str(cell or "-")) for cell in cells))
-    # Wide enough that no name is ever cut, since names get copied into other commands.
-    Console(width=10_000).print(table)
+    replicas = Plan.from_json(store.read_json(planned[folders[-1]][1].plan)).replicas if folders else []
+    return folders, replicas, not (record and (record.live or record.rollout))

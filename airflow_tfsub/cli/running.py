@@ -16,10 +16,11 @@ from airflow_tfsub.errors import JobInterrupted, SpecError
 from airflow_tfsub.spec.job import JobSpec
 from airflow_tfsub.spec.job_file import load_flags, load_job
 from airflow_tfsub.spec.values import suggestion
+from airflow_tfsub.storage.records import Failure
+from airflow_tfsub.training.board import Board
 from airflow_tfsub.training.following import Follower
 from airflow_tfsub.training.identity import Origin, Try
 from airflow_tfsub.training.planning import make_launch, prepare_work
-from airflow_tfsub.training.record import Failure
 from airflow_tfsub.training.submission import new_record, start
 
 # The connection type behind each --backend, and its options.
@@ -67,6 +68,9 @@ def render(arguments: Namespace) -> None:
     launch = make_launch(site, record)
     for note in site.backend.unhonoured(launch):
         print(note, file=sys.stderr)
+    if board := Board.of(site, record):
+        request = json.dumps(site.backend.render(board.launch()), indent=2)
+        print(f"TensorBoard has a request of its own:\n{request}", file=sys.stderr)
     print(json.dumps(site.backend.render(launch), indent=2))
 
 

@@ -11,8 +11,12 @@ from airflow.sdk.exceptions import AirflowNotFoundException
 from airflow_tfsub.backends.site import DEFAULT_CONN_ID, KUBERNETES, LOCAL, Site, open_site
 from airflow_tfsub.errors import SpecError, Unavailable
 from airflow_tfsub.hooks.kubernetes import with_credentials
+from airflow_tfsub.spec.http import Endpoint
 from airflow_tfsub.spec.settings import Settings
+from airflow_tfsub.storage.s3 import S3Access
+from airflow_tfsub.storage.stores import Stores
 
+_HDFS_PATIENCE_SECONDS = 30.0
 _WEBHDFS = ("host", "port", "prefix", "login", "password", "use_ssl", "verify", "cert", "key", "headers", "cookies")
 _S3 = (
     *("aws_access_key_id", "aws_secret_access_key", "aws_session_token", "profile_name"),
@@ -47,6 +51,20 @@ def site_for(conn_id: str, find: Callable[[str], Any] | None = None) -> Site:
         return open_site(connection.conn_type, options, settings)
     except SpecError as error:
         raise SpecError(f'Connection "{conn_id}": {error}') from None
+
+
+def stores_for(conn_id: str) -> Stores:
+    """Those of one of our connections, or the one store that an `aws` or a `webhdfs` connection names."""
+    connection = _find_in_task(conn_id)
+    if connection is None and conn_id != DEFAULT_CONN_ID:
+        raise SpecError(f'model_conn_id: Airflow has no connection "{conn_id}". Create it.')
+    if connection and connection.conn_type == "aws":
+        return Stores(S3Access(_s3(connection)))
+    if connection and connection.conn_type == "webhdfs":
+        from airflow_tfsub.storage.hdfs import Hdfs
+
+        return Stores(S3Access({}), Hdfs(Endpoint.parse(_webhdfs(connection)), _HDFS_PATIENCE_SECONDS, ""))
+    return site_for(conn_id).workspace.stores
 
 
 def _fields(connection: Any) -> dict[str, Any]:

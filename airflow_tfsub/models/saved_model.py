@@ -11,6 +11,7 @@ from airflow_tfsub.errors import ModelError
 
 GRAPH = "saved_model.pb"
 _HOW = "Write it with model.export(folder) or tf.saved_model.save(model, folder)."
+_OTHERS = 'A checkpoint needs a `command` that converts it, and another framework\'s model format="files".'
 
 # By signature, its "inputs" and "outputs"; by tensor, its "dtype" and "shape".
 Signatures = dict[str, dict[str, dict[str, dict[str, Any]]]]
@@ -32,7 +33,7 @@ def find_model(store: Source, uri: str) -> str:
     if inner:
         raise ModelError(f"model: {uri} holds several SavedModels ({', '.join(inner)}). Pass the path of one.")
     held = f"holds {', '.join(entry.name for entry in entries[:8]) or 'nothing'}" if found.is_folder else "is a file"
-    raise ModelError(f"model: {uri} is not a SavedModel: it {held}, and no {GRAPH}. {_HOW}")
+    raise ModelError(f"model: {uri} is not a SavedModel: it {held}, and no {GRAPH}. {_HOW} {_OTHERS}")
 
 
 def check_model(store: Source, uri: str) -> Signatures:

@@ -10,9 +10,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import BaseOperator, XComArg
-from airflow.sdk.exceptions import AirflowFailException
+from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException
 
-from airflow_tfsub.errors import SpecError, TfsubError
+from airflow_tfsub.errors import ModelSuperseded, SpecError, TfsubError
 from airflow_tfsub.spec.base import LATER
 from airflow_tfsub.spec.values import suggestion
 
@@ -48,6 +48,11 @@ class TfsubOperator(BaseOperator):
         from airflow_tfsub.hooks.connections import site_for
 
         return site_for(self.conn_id)
+
+    def follow_connection(self, result: object) -> None:
+        """What another task has started is found on that task's connection."""
+        if isinstance(result, Mapping):
+            self.conn_id = result.get("conn_id", self.conn_id)
 
     def origin(self, context: Context, site: Site) -> Origin:
         from airflow_tfsub.training.identity import Origin
@@ -134,6 +139,8 @@ def naming(task_id: str) -> Iterator[None]:
 def no_useless_retries() -> Iterator[None]:
     try:
         yield
+    except ModelSuperseded as error:
+        raise AirflowSkipException(str(error)) from None
     except TfsubError as error:
         if not error.permanent or isinstance(error, AirflowFailException):
             raise

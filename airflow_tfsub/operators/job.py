@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from airflow_tfsub.operators.base import no_useless_retries
@@ -13,6 +13,9 @@ from airflow_tfsub.spec.job import JobSpec, parse_job
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
+    from airflow_tfsub.backends.site import Site
+
+DEFAULT_RESOURCES = "memory=4G,vcores=1"
 COMMON_ARGUMENTS = (
     *("code", "command", "requirements", "environment", "python", "image", "env", "resources"),
     *("input_path", "output_path", "staging", "max_restarts", "queue", "scheduler"),
@@ -66,19 +69,19 @@ class JobOperator(LaunchingOperator):
         return self.check(self.arguments(self.ARGUMENTS), folder), folder
 
     def execute(self, context: Context) -> dict[str, Any]:
+        began = time.time()
+        with no_useless_retries():
+            return self.run_job(context, self.site(), lambda: self.read_spec(self.dag_folder or "."), began)
+
+    def run_job(
+        self, context: Context, site: Site, read_spec: Callable[[], tuple[JobSpec, str]], began: float
+    ) -> dict[str, Any]:
+        """The spec is read only when it is needed: a retry adopts a live job even if the code has moved since."""
         from airflow_tfsub.training.planning import prepare_work
         from airflow_tfsub.training.submission import start
         from airflow_tfsub.triggers.watches import JobWatch
 
-        began, this_try = time.time(), self.this_try(context)
-        with no_useless_retries():
-            site = self.site()
-            # Read only when it is needed: a retry adopts a live job even if the code has moved since.
-            job = start(
-                site,
-                self.origin(context, site),
-                this_try,
-                lambda: prepare_work(site, *self.read_spec(self.dag_folder or "."), training=self.TRAINING),
-            )
-            watch = JobWatch(conn_id=self.conn_id, job=job.name, watcher=this_try.id, until_submitted=not self.wait)
-            return self.wait_for(watch, context, began)
+        origin, this_try = self.origin(context, site), self.this_try(context)
+        job = start(site, origin, this_try, lambda: prepare_work(site, *read_spec(), training=self.TRAINING))
+        watch = JobWatch(conn_id=self.conn_id, job=job.name, watcher=this_try.id, until_submitted=not self.wait)
+        return self.wait_for(watch, context, began)

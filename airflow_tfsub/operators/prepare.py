@@ -7,12 +7,10 @@ from typing import Any
 
 from airflow_tfsub.errors import SpecError
 from airflow_tfsub.operators.base import naming, template_fields
-from airflow_tfsub.operators.job import COMMON_ARGUMENTS, JobOperator
+from airflow_tfsub.operators.job import COMMON_ARGUMENTS, DEFAULT_RESOURCES, JobOperator
 from airflow_tfsub.spec import values
 from airflow_tfsub.spec.base import is_known
 from airflow_tfsub.spec.job import JobSpec
-
-DEFAULT_RESOURCES = "memory=4G,vcores=1"
 
 
 class DataPrepOperator(JobOperator):

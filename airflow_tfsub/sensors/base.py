@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
@@ -27,11 +27,6 @@ class WatchSensor(WaitingOperator, BaseSensorOperator):
 
     def make_watch(self, context: Context) -> Watch:
         raise NotImplementedError
-
-    def follow_connection(self, result: object) -> None:
-        """What an operator started with wait=False is found on that operator's connection."""
-        if isinstance(result, Mapping):
-            self.conn_id = result.get("conn_id", self.conn_id)
 
     def limits(self) -> dict[str, float]:
         return {**super().limits(), "timeout": self.timeout}

@@ -1,24 +1,19 @@
-"""Start a service, move it to another version, and stop it. Any step may be repeated."""
+"""Bring a service to what its record asks for. Any process may do so at any moment, and any step may be repeated."""
 
 from __future__ import annotations
 
 import dataclasses
-import logging
 import time
 from typing import Any
 
-from airflow_tfsub.agent.store import join, unique
+from airflow_tfsub.agent.plan import Desired
 from airflow_tfsub.backends.contract import State
 from airflow_tfsub.backends.site import Site
-from airflow_tfsub.errors import ModelError, ServiceFailed, SpecError, Unavailable
-from airflow_tfsub.models.repository import Repository
-from airflow_tfsub.serving.planning import launch_folder, make_launch, make_plan, ports, prepare_replicas
-from airflow_tfsub.serving.record import Replicas, Rollout, ServiceRecord
+from airflow_tfsub.errors import ModelSuperseded, ServiceFailed, SpecError, Unavailable
+from airflow_tfsub.serving.planning import launch_folder, make_launch, make_plan
+from airflow_tfsub.serving.record import Replicas, Rollout, ServiceRecord, record_of
 from airflow_tfsub.serving.status import Status
-from airflow_tfsub.spec.release import ServiceSpec
-from airflow_tfsub.storage.records import Revisions
-
-log = logging.getLogger(__name__)
+from airflow_tfsub.spec.values import suggestion
 
 STOP_SECONDS = 120.0
 
@@ -27,27 +22,15 @@ class Service:
     def __init__(self, site: Site, name: str) -> None:
         self.site = site
         self.name = name
-        self.revisions = Revisions(site.workspace.store, join(site.workspace.services, name, "record"), ServiceRecord)
+        self.revisions = record_of(site.workspace, name)
+        self.waiting: str | None = None  # the cluster's reason, while a rollout's replicas have not started
 
-    def begin(self, spec: ServiceSpec, folder: str) -> Rollout:
-        """Ask for a version. `advance` then brings it about."""
-        self.site.workspace.require("conn_id", "a service needs")
-        repository = Repository(self.site.workspace)
-        version = repository.resolve(spec.model.name, spec.model.version)
-        if spec.model.uri not in (None, repository.uri(spec.model.name, version)):
-            raise ModelError(
-                f"model: {spec.model.uri} is in another workspace. Serve with the conn_id that exported it."
-            )
-        wanted = prepare_replicas(self.site, self.name, spec, folder)
-        for note in self.site.backend.unhonoured(make_launch(self.site, self.name, wanted)):
-            log.warning("%s", note)
-        deadline = time.time() + (spec.startup_timeout or self.site.settings.startup_timeout)
-        self.revisions.save(ServiceRecord(name=self.name))
-        # A rollout that nobody waited for may have succeeded long ago.
-        self.advance()
-        rollout = self.revisions.update(lambda record: self._with_rollout(record, wanted, version, deadline)).rollout
-        assert rollout is not None
-        return rollout
+    def load(self) -> ServiceRecord:
+        if record := self.revisions.load():
+            return record
+        names = self.site.workspace.folders(self.site.workspace.services)
+        cure = suggestion(self.name, names[:20]) if names else "Check the connection."
+        raise SpecError(f'service: there is no "{self.name}" in {self.site.workspace.services}. {cure}')
 
     def advance(self) -> ServiceRecord | None:
         """Do all that can be done without waiting."""
@@ -65,21 +48,37 @@ class Service:
         record = self.advance()
         if record is None or record.retired:
             return None
-        if rollout and record.last_rollout == rollout and record.failure:
-            raise ServiceFailed(record.failure)
+        if rollout in record.failures:
+            raise record.failures[rollout].error()
         if record.rollout and (rollout is None or record.rollout.version == version):
             return None
         status = Status.look(self.site, self.name, record.live) if record.live else None
-        if status and record.version and version in (None, record.version) and not status.not_serving(record.version):
-            return status.result(record.version)
+        served = record.target.version if record.target else None
+        if status and served is not None and version in (None, served) and not status.not_serving(served):
+            return status.result(served) if time.time() >= record.settled_at else None
+        if rollout is None:
+            return None
         # A rollout that has ended has nothing more to wait for than a replica's restart.
-        if rollout and (not status or status.observation.gone):
-            raise ServiceFailed(record.failure or f"Service {self.name} has been stopped since its rollout.")
-        if rollout and record.version != version:
-            raise ServiceFailed(record.failure or f"Another rollout of service {self.name} took the place of this one.")
-        if rollout and time.time() > record.deadline:
+        if status and not status.observation.gone and served == version:
+            if time.time() < record.deadline:
+                return None
             raise ServiceFailed(f"Service {self.name} took version {version}, but not all of its replicas answer now.")
-        return None
+        if not status or status.observation.gone:
+            raise ServiceFailed(f"Service {self.name} has been stopped since its rollout.")
+        raise ModelSuperseded(f"Service {self.name} has gone on to version {served} since this rollout.")
+
+    def status(self) -> dict[str, Any]:
+        """As it is just now, with the addresses of those replicas that serve. Nothing is changed."""
+        record = self.load()
+        wanted = [(record.rollout.replicas, record.rollout.version)] if record.rollout else []
+        wanted += [(record.live, record.target.version)] if record.live and record.target else []
+        looks = [(Status.look(self.site, self.name, replicas), version) for replicas, version in wanted]
+        if looks:
+            status, version = min(looks, key=lambda look: len(look[0].not_serving(look[1])) / len(look[0].reports))
+            if (result := status.result(version))["replicas"]:
+                return {**result, "status": "serving in part" if status.not_serving(version) else "serving"}
+        state = "starting" if record.rollout else "not answering" if record.live else "stopped"
+        return {"name": self.name, "status": state, "version": None, "endpoints": []}
 
     def is_submitted(self) -> bool:
         """Whether the replicas will get to the wanted version with nobody watching."""
@@ -92,11 +91,8 @@ class Service:
         self._settle()
 
     def stop(self) -> None:
-        def stopped(record: ServiceRecord) -> ServiceRecord:
-            record = self._failed(record, "The service was stopped.") if record.rollout else record
-            return _retiring(record, record.live).but(live=None, version=None)
-
-        self.revisions.update(stopped)
+        self.load()
+        self.revisions.update(ServiceRecord.stopped)
         self._settle()
 
     def _settle(self) -> None:
@@ -106,56 +102,54 @@ class Service:
                 raise Unavailable(f"{', '.join(record.retired)} did not stop within {STOP_SECONDS:g} s.")
             time.sleep(min(self.site.poll_interval, 1))
 
-    def _with_rollout(self, record: ServiceRecord, wanted: Replicas, version: int, deadline: float) -> ServiceRecord:
-        under_way = record.rollout
-        if under_way and _alike(under_way.replicas, wanted) and under_way.version == version:
-            # Under a new id, so that the late kill of the try that began it cannot abandon it.
-            return record.but(rollout=dataclasses.replace(under_way, id=unique()), deadline=deadline)
-        if under_way and under_way.replicas != record.live:
-            record = _retiring(record, under_way.replicas)
-        live = record.live
-        if live and self.site.backend.observe(live.launch).gone:
-            record = _retiring(record, live).but(live=None, version=None)
-        elif live and _alike(live, wanted):
-            wanted = live
-        elif live and set(ports(self.site, live.spec)) & set(ports(self.site, wanted.spec)) - {0}:
-            log.warning("The service's settings have changed and its port is fixed, so it stops before it starts anew.")
-            record = _retiring(record, live).but(live=None, version=None)
-        return record.but(rollout=Rollout(unique(), wanted, version), deadline=deadline)
-
     def _step(self, record: ServiceRecord) -> ServiceRecord:
-        backend, rollout = self.site.backend, record.rollout
+        backend, live, rollout = self.site.backend, record.live, record.rollout
+        if live and record.target and not (rollout and rollout.replicas == live):
+            self._desire(live, Desired(record.request, record.target))
+        if live and not record.exposed:
+            backend.expose(make_launch(self.site, self.name, live))
+            return record.but(exposed=True, settled_at=time.time() + backend.front_seconds)
         if record.retired:
-            for launch in record.retired:
-                backend.cancel(launch)
-            gone = [launch for launch in record.retired if backend.observe(launch).gone]
-            for launch in gone:
-                backend.remove(launch)
-            return record.but(retired=[launch for launch in record.retired if launch not in gone])
-        if record.live and record.version and not (rollout and rollout.replicas == record.live):
-            self._desire(record.live, record.version, f"keep-{record.version}", unless_version=True)
-        if rollout is None:
-            return record
-        self._desire(rollout.replicas, rollout.version, rollout.id)
+            return self._retire(record) if time.time() >= record.settled_at else record
+        return self._roll(record, rollout) if rollout else record
+
+    def _retire(self, record: ServiceRecord) -> ServiceRecord:
+        backend = self.site.backend
+        for launch in record.retired:
+            backend.cancel(launch)
+        gone = [launch for launch in record.retired if backend.observe(launch).gone]
+        for launch in gone:
+            backend.remove(launch)
+        return record.but(retired=[launch for launch in record.retired if launch not in gone])
+
+    def _roll(self, record: ServiceRecord, rollout: Rollout) -> ServiceRecord:
+        in_place = rollout.replicas == record.live
+        self._desire(rollout.replicas, Desired(rollout.id, rollout.target, record.target if in_place else None))
         status = Status.look(self.site, self.name, rollout.replicas)
+        self.waiting = status.observation.reason
         if status.observation.state == State.MISSING and time.time() <= record.deadline:
             return self._submit(record, rollout.replicas)
         waiting = status.not_serving(rollout.version, rollout.id)
         if not waiting:
-            record = record if record.live == rollout.replicas else _retiring(record, record.live)
-            ended = {"rollout": None, "last_rollout": rollout.id, "failure": None}
-            return record.but(live=rollout.replicas, version=rollout.version, **ended)
+            return record.succeeded()
         problem = status.problem(rollout)
         if not problem and time.time() > record.deadline:
-            problem = status.with_lines(waiting[0], f"{waiting[0]} did not serve it within startup_timeout.")
+            late = f"{waiting[0]} did not serve it within startup_timeout. {self.waiting or ''}"
+            problem = status.with_lines(waiting[0], late.strip())
         return self._failed(record, problem) if problem else record
 
     def _submit(self, record: ServiceRecord, replicas: Replicas) -> ServiceRecord:
-        plan = make_plan(self.site, self.name, replicas)
-        folder = launch_folder(self.site, self.name, replicas.launch)
-        folder.store.write_json(folder.plan, plan.to_json(), private=True)
+        # The agents' own limit is for when nobody watches, and also holds for later rollouts.
+        limit = max(record.deadline - time.time(), self.site.settings.startup_timeout) + 30
+        folder, launch = (
+            launch_folder(self.site, self.name, replicas.launch),
+            make_launch(self.site, self.name, replicas),
+        )
+        folder.store.write_json(folder.plan, make_plan(self.site, self.name, replicas, limit).to_json(), private=True)
         try:
-            self.site.backend.submit(make_launch(self.site, self.name, replicas))
+            self.site.backend.submit(launch)
+            if not record.live:
+                self.site.backend.expose(launch)
         except SpecError as error:
             return self._failed(record, str(error))
         current = self.revisions.load() or record
@@ -164,28 +158,10 @@ class Service:
             self.site.backend.cancel(replicas.launch)
         return record
 
-    def _desire(self, replicas: Replicas, version: int, request: str, unless_version: bool = False) -> None:
-        folder, model = launch_folder(self.site, self.name, replicas.launch), replicas.spec.model.name
-        uri = Repository(self.site.workspace).uri(model, version)
-        desired = {"format_version": 1, "name": model, "version": version, "uri": uri, "request": request}
-        current = folder.store.read_json(folder.desired) or {}
-        if current != desired and not (unless_version and current.get("version") == version):
-            folder.store.write_json(folder.desired, desired)
+    def _desire(self, replicas: Replicas, desired: Desired) -> None:
+        folder, content = launch_folder(self.site, self.name, replicas.launch), dataclasses.asdict(desired)
+        if folder.store.read_json(folder.desired) != content:
+            folder.store.write_json(folder.desired, content)
 
     def _failed(self, record: ServiceRecord, problem: str) -> ServiceRecord:
-        rollout = record.rollout
-        assert rollout is not None
-        after = f"Version {record.version} stays in service." if record.live else "Nothing is served."
-        message = f"Service {self.name} did not take version {rollout.version}. {after}\n{problem}"
-        record = record if rollout.replicas == record.live else _retiring(record, rollout.replicas)
-        return record.but(rollout=None, last_rollout=rollout.id, failure=message)
-
-
-def _alike(running: Replicas, wanted: Replicas) -> bool:
-    """A newer agent or built-in server, after an upgrade, is no reason to move a service."""
-    bundles = dataclasses.replace(running.bundles, agent=wanted.bundles.agent)
-    return running.spec.model_dump() == wanted.spec.model_dump() and bundles == wanted.bundles
-
-
-def _retiring(record: ServiceRecord, replicas: Replicas | None) -> ServiceRecord:
-    return record.but(retired=[*record.retired, replicas.launch]) if replicas else record
+        return record.failed(problem, time.time() + self.site.settings.startup_timeout)

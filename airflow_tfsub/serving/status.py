@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -11,12 +12,13 @@ from airflow_tfsub.agent.plan import ENDED, RUNNING, Report
 from airflow_tfsub.backends.contract import Observation, State
 from airflow_tfsub.backends.output import last_lines, quoted
 from airflow_tfsub.backends.site import Site
-from airflow_tfsub.serving.planning import ROLE, launch_folder
+from airflow_tfsub.serving.planning import launch_folder, make_launch
 from airflow_tfsub.serving.record import Replicas, Rollout
 from airflow_tfsub.storage.records import read_report
 
-# An agent beats only after its server has answered, so an old beat means a server that does not.
 STALE_SECONDS = 6 * HEARTBEAT_SECONDS
+# Longer than a restart or a storage's failover takes.
+MUTE_SECONDS = 600.0
 
 
 @dataclass(frozen=True)
@@ -31,13 +33,21 @@ class Status:
     def look(cls, site: Site, service: str, replicas: Replicas) -> Status:
         observation = site.backend.observe(replicas.launch)
         folder = launch_folder(site, service, replicas.launch)
-        names = [f"{ROLE}-{index}" for index in range(replicas.spec.replicas)]
-        return cls(site, service, replicas, observation, {name: read_report(folder, name) for name in names})
+        return cls(site, service, replicas, observation, {name: read_report(folder, name) for name in replicas.names})
+
+    @property
+    def is_mute(self) -> bool:
+        """They would not learn of a rollout either."""
+        return all(report and time.time() - report.heartbeat > MUTE_SECONDS for report in self.reports.values())
 
     def not_serving(self, version: int, request: str | None = None) -> list[str]:
         def serves(name: str, report: Report | None) -> bool:
             status = self.observation.replicas.get(name)
-            if self.observation.gone or report is None or (status and status.state != State.RUNNING):
+            if (
+                self.observation.gone
+                or report is None
+                or (status and not (status.state == State.RUNNING and status.ready))
+            ):
                 return False
             fresh = report.stage == RUNNING and time.time() - report.heartbeat < STALE_SECONDS
             return fresh and report.version == version and request in (None, report.answered)
@@ -48,9 +58,9 @@ class Status:
         """Why the rollout cannot succeed, if that is clear."""
         for name, report in self.reports.items():
             status = self.observation.replicas.get(name)
-            if report and report.answered == rollout.id and report.version != rollout.version:
-                return self.with_lines(name, f"{name}: {report.message or 'it was stopped.'}")
-            if status and status.state == State.ENDED and not (report and report.stage in (RUNNING, ENDED)):
+            if report and report.refused == rollout.id:
+                return self.with_lines(name, f"{name}: {report.refusal or 'it was stopped.'}")
+            if status and status.state == State.ENDED and not (report and (report.answered or report.stage == ENDED)):
                 return self.with_lines(
                     name, f"{name} did not start: {status.reason or f'exit code {status.exit_code}'}."
                 )
@@ -66,12 +76,26 @@ class Status:
         return f"{problem}\nIts last lines:\n{quoted(lines)}" if lines else problem
 
     def result(self, version: int) -> dict[str, Any]:
-        reports = [report for report in self.reports.values() if report]
-        hosts = [f"[{report.host}]" if ":" in report.host else report.host for report in reports]
+        """Endpoints are the cluster's names for the service where it has any, and else the replicas' addresses."""
+        lacking, spec = self.not_serving(version), self.replicas.spec
+        reports = [report for name, report in self.reports.items() if report and name not in lacking]
+        own, own_grpc = _addresses([(report.host, report) for report in reports])
+        urls, grpc = self.site.backend.addresses(make_launch(self.site, self.service, self.replicas))
+        if spec.dns_name and reports and reports[0].dns_name:
+            # Without an index, the name stands for all replicas.
+            urls, grpc = _addresses([(re.sub(r"-\d+\.", ".", reports[0].dns_name, count=1), reports[0])])
         return {
             "name": self.service,
-            "model": self.replicas.spec.model.name,
-            "version": version,
-            "endpoints": [f"http://{host}:{report.port}" for host, report in zip(hosts, reports, strict=True)],
+            "model": self.replicas.model or None,
+            "version": version or None,
+            "endpoints": urls or own,
+            "grpc_endpoints": grpc if urls else own_grpc,
+            "replicas": own,
             "server": reports[0].server if reports else None,
         }
+
+
+def _addresses(hosts: list[tuple[str, Report]]) -> tuple[list[str], list[str]]:
+    hosts = [(f"[{host}]" if ":" in host else host, report) for host, report in hosts]
+    urls = [f"http://{host}:{report.port}" for host, report in hosts]
+    return urls, [f"{host}:{report.grpc_port}" for host, report in hosts if report.grpc_port]

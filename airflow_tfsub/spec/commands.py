@@ -13,37 +13,35 @@ Command = str | list[str]
 
 # A lookahead, because in "%a%b%" the middle sign may close one word and open the next.
 _BETWEEN_SIGNS = re.compile(r"(?=%([A-Za-z][A-Za-z0-9_-]{3,})%)")
-_UNCLOSED = re.compile("%(" + "|".join(PLACEHOLDERS) + r")(?![%\w])")
-_RIGHT = re.compile("%(" + "|".join(PLACEHOLDERS) + ")%")
 _PYTHON = re.compile(r"python[0-9.]*")
 
 
-def parse_command(value: object) -> Command:
+def parse_command(value: object, known: tuple[str, ...] = PLACEHOLDERS) -> Command:
     if isinstance(value, list | tuple):
         arguments = [values.word(argument) for argument in value]
         if not arguments or not arguments[0].strip():
             raise ValueError('is empty. Write, for example, "python train.py".')
         for argument in arguments:
-            check_placeholders(argument)
+            check_placeholders(argument, known)
         return arguments
     if not isinstance(value, str) or not value.strip():
         raise ValueError(f'needs a shell line or a list, such as "python train.py", not {values.shown(value)}.')
     line = values.text(value)
-    check_placeholders(line)
+    check_placeholders(line, known)
     return line
 
 
-def check_placeholders(text: str) -> None:
+def check_placeholders(text: str, known: tuple[str, ...] = PLACEHOLDERS) -> None:
     """Refuse what was meant as a placeholder, and let `date +%Y%m%d` or "%05d_%s" be."""
-    rest = _RIGHT.sub(" ", text)
+    rest = re.sub(f"%({'|'.join(known)})%", " ", text)
     for word in _BETWEEN_SIGNS.findall(rest):
-        near = difflib.get_close_matches(word.lower(), PLACEHOLDERS, n=1, cutoff=0.7)
+        near = difflib.get_close_matches(word.lower(), known, n=1, cutoff=0.7)
         if near:
             raise ValueError(f'"%{word}%" is not a placeholder. Did you mean "%{near[0]}%"?')
         if re.fullmatch(r"[a-z]{3,}(_[a-z]+)*_(path|dir|hosts)", word.lower()):
-            known = ", ".join(f"%{name}%" for name in PLACEHOLDERS)
-            raise ValueError(f'"%{word}%" is not a placeholder. Use one of: {known}.')
-    if unclosed := _UNCLOSED.search(rest):
+            listed = ", ".join(f"%{name}%" for name in known)
+            raise ValueError(f'"%{word}%" is not a placeholder. Use one of: {listed}.')
+    if unclosed := re.search(rf"%({'|'.join(known)})(?![%\w])", rest):
         raise ValueError(f'"{unclosed.group()}" lacks its closing sign. Write "{unclosed.group()}%".')
 
 

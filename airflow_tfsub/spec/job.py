@@ -18,13 +18,13 @@ from airflow_tfsub.spec.base import Spec, is_known
 from airflow_tfsub.spec.commands import Command
 from airflow_tfsub.spec.kubernetes import KubernetesSpec, PodSettings, mount_paths
 from airflow_tfsub.spec.resources import AS_WRITTEN, Resources, ResourcesField
+from airflow_tfsub.spec.service import BOARD_RESOURCES, DnsName, Ingress
 from airflow_tfsub.spec.software import Flag, Seconds, Software, Text, Variables, absolute
 from airflow_tfsub.spec.tfjob import Manifest
 from airflow_tfsub.spec.yarn import Placement, YarnSpec
 
 # From the argument to TensorFlow's name for the role. The first one present leads.
-ROLES = {"chief": "chief", "workers": "worker", "ps": "ps", "evaluator": "evaluator", "tensorboard": "tensorboard"}
-TENSORBOARD_RESOURCES = Resources(2048)
+ROLES = {"chief": "chief", "workers": "worker", "ps": "ps", "evaluator": "evaluator"}
 
 CommandField = Annotated[Command, PlainValidator(commands.parse_command)]
 
@@ -64,6 +64,13 @@ class RoleSpec(Spec):
         return {"replicas": values.whole(0, values.MAX_REPLICAS)(int(values.flag(data)) if switch else data)}
 
 
+class JobsBoard(RoleSpec):
+    resources: ResourcesField = BOARD_RESOURCES
+    keep_for: Annotated[float, BeforeValidator(values.pause)] = 600
+    dns_name: DnsName | None = None
+    ingress: Ingress | None = None
+
+
 @dataclass(frozen=True)
 class Role:
     """A role with the job's defaults filled in."""
@@ -85,7 +92,7 @@ class JobSpec(Software):
     ps: RoleSpec | None = None
     chief: RoleSpec | None = None
     evaluator: RoleSpec | None = None
-    tensorboard: RoleSpec | None = None
+    tensorboard: JobsBoard | None = None
     chief_name: Annotated[str, BeforeValidator(values.choice("chief", "master"))] = "chief"
     files: Annotated[dict[str, str], BeforeValidator(_files)] = {}
     shard_input: Flag = False
@@ -108,6 +115,10 @@ class JobSpec(Software):
     startup_timeout: Seconds | None = None
     timeout: Seconds | None = None
 
+    @property
+    def board(self) -> JobsBoard | None:
+        return self.tensorboard if self.tensorboard and self.tensorboard.replicas else None
+
     def given_roles(self) -> dict[str, RoleSpec]:
         """The roles that have replicas, by argument name. A job that names neither chief nor workers has one worker."""
         given = {argument: getattr(self, argument) for argument in ROLES}
@@ -120,9 +131,6 @@ class JobSpec(Software):
         filled = {}
         for argument, role in self.given_roles().items():
             command, resources = role.command or self.command, role.resources or self.resources
-            if argument == "tensorboard":
-                # The agent knows its command.
-                command, resources = [argument], role.resources or TENSORBOARD_RESOURCES
             if self.manifest and ROLES[argument] in self.manifest.roles:
                 command, resources = command or [], resources or AS_WRITTEN
             if command is None:
@@ -156,7 +164,7 @@ class JobSpec(Software):
 
     def needs_agent(self) -> bool:
         """Only a manifest that asks for nothing of ours runs without one."""
-        ours = ("code", "files", "requirements", "environment", "legacy_keras", *PATHS)
+        ours = ("code", "files", "requirements", "environment", "legacy_keras", "board", *PATHS)
         if self.manifest is None or any(getattr(self, name) for name in ours):
             return True
         return any(role.command for role in self.roles().values()) or any(map(self.uses, PLACEHOLDERS))
@@ -240,7 +248,7 @@ def parse_job(given: Mapping[str, Any], folder: str | None) -> JobSpec:
 
 def _check_counts(spec: JobSpec, leaders_known: bool) -> None:
     roles = spec.given_roles()
-    for argument in ("chief", "evaluator", "tensorboard"):
+    for argument in ("chief", "evaluator"):
         if argument in roles and roles[argument].replicas > 1:
             raise SpecError(
                 f"{argument}: a job has at most one, not {roles[argument].replicas}. Write {argument}=1, and "
@@ -248,18 +256,16 @@ def _check_counts(spec: JobSpec, leaders_known: bool) -> None:
             )
     if leaders_known and "chief" not in roles and "workers" not in roles:
         raise SpecError("workers: a job needs a chief or at least one worker. Write workers=1.")
-    if spec.tensorboard and spec.tensorboard.command:
-        raise SpecError("tensorboard: it takes no command. Write tensorboard=True, or give its resources and image.")
+    if spec.board and (spec.board.command or spec.board.replicas > 1):
+        raise SpecError(
+            "tensorboard: there is one, with no command. Write tensorboard=True, or give its resources and image."
+        )
 
 
 def _check_input_and_files(spec: JobSpec) -> None:
     roles = spec.given_roles()
     mounted = next((place for place in spec.files if place.startswith("/")), None)
-    if (
-        mounted
-        and not spec.manifest
-        and not all(role.image or spec.image for name, role in roles.items() if name != "tensorboard")
-    ):
+    if mounted and not spec.manifest and not all(role.image or spec.image for role in roles.values()):
         raise SpecError(f"files: {mounted} is a full path, which needs an `image`. Give a name beside the code.")
     if not spec.shard_input:
         return

@@ -44,6 +44,8 @@ def _full_paths(paths: list[str]) -> list[str]:
 Texts = Annotated[list[str], BeforeValidator(_texts)]
 Folders = Annotated[Texts, AfterValidator(_full_paths)]
 Text = Annotated[str, BeforeValidator(values.text)]
+Name = Annotated[str, BeforeValidator(values.name)]
+Version = Annotated[int, BeforeValidator(values.whole(1, 2**31))]
 Settings = Annotated[dict[str, str], BeforeValidator(_settings)]
 Flag = Annotated[bool, BeforeValidator(values.flag)]
 Seconds = Annotated[float, BeforeValidator(values.seconds)]

@@ -120,7 +120,7 @@ def translate(flat: Flat) -> dict[str, Any]:
     if job["image"] or job["workers"].get("image"):
         job["staging"] = "direct"
     if _flag(left, "tensorBoard", False):
-        job["tensorboard"] = _role(left, "tensorBoard", 1)
+        job["tensorboard"] = {**_role(left, "tensorBoard", 1), "keep_for": 0}
 
     env = _pairs(left.pop("configs.envs", {}), "configs.envs")
     runtime = {name: env.pop(name) for name in list(env) if name.startswith(_RUNTIME)}

@@ -1,4 +1,4 @@
-"""What the sensors are asked to wait for."""
+"""What the sensors are asked to wait for, and which service a rollback or a stop is about."""
 
 from __future__ import annotations
 
@@ -11,8 +11,7 @@ from airflow_tfsub.errors import SpecError
 from airflow_tfsub.spec import values
 from airflow_tfsub.spec.base import Spec
 from airflow_tfsub.spec.kubernetes import object_name
-from airflow_tfsub.spec.release import Version
-from airflow_tfsub.spec.software import Text
+from airflow_tfsub.spec.software import Seconds, Text, Version
 
 
 def _name_in(key: str) -> Callable[[object], str]:
@@ -46,3 +45,11 @@ class ServiceWait(Spec):
 
     service: Annotated[str, BeforeValidator(_name_in("name"))] = ""
     version: Version | None = None
+
+
+class ServiceChoice(Spec):
+    REQUIRED = {"name": "a service's name, or the output of the task that started it"}
+
+    name: Annotated[str, BeforeValidator(_name_in("name"))] = ""
+    version: Version | None = None
+    startup_timeout: Seconds | None = None

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from airflow_tfsub import errors
 from airflow_tfsub.agent import plan
 from airflow_tfsub.agent.store import Store, join
 from airflow_tfsub.errors import FormatError
@@ -34,6 +36,20 @@ class Stored(BaseModel):
         except (ValueError, KeyError, TypeError) as error:
             problem = error.errors()[0]["msg"] if isinstance(error, ValidationError) else error
             raise FormatError(f"{uri} is damaged ({problem}). Restore it, or move it away.") from None
+
+
+@dataclass(frozen=True)
+class Failure:
+    kind: str  # a class in `errors`
+    message: str
+
+    @classmethod
+    def of(cls, kind: type[errors.TfsubError], message: str) -> Failure:
+        return cls(kind.__name__, message)
+
+    def error(self) -> errors.TfsubError:
+        kind: type[errors.TfsubError] = getattr(errors, self.kind, errors.JobFailed)
+        return kind(self.message)
 
 
 def read_report(folder: plan.Folder, replica: str) -> plan.Report | None:

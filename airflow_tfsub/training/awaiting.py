@@ -16,7 +16,7 @@ def awaited_roles(spec: JobSpec) -> dict[str, tuple[list[str], float]]:
     """For each role that is released: the roles that must have ended well, and the seconds that it gets after that."""
     roles = spec.roles()
     trainers: list[str] = [name for name in ("chief", "worker") if name in roles]
-    awaits = {"ps": (trainers, 0.0), "tensorboard": (trainers, 0.0), "evaluator": (trainers, spec.evaluator_grace)}
+    awaits = {"ps": (trainers, 0.0), "evaluator": (trainers, spec.evaluator_grace)}
     if "chief" in roles and "ps" in roles:
         # Under ParameterServerStrategy workers serve until they are stopped.
         awaits["worker"] = (["chief"], WORKER_GRACE_SECONDS)

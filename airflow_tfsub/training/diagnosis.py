@@ -8,7 +8,7 @@ import signal
 from airflow_tfsub.agent import plan
 from airflow_tfsub.backends.output import quoted
 from airflow_tfsub.errors import JobFailed, JobTimeout, OutOfMemory, ReplicaEvicted, ReplicaFailed, ScriptCannotRun
-from airflow_tfsub.training.record import Failure
+from airflow_tfsub.storage.records import Failure
 from airflow_tfsub.training.view import KILLED, Replica
 
 _MORE_MEMORY = "Raise memory in `resources`, or use smaller batches."

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from collections.abc import Callable
 from typing import Any
 
 from airflow_tfsub.agent.store import join
+from airflow_tfsub.errors import Unavailable
+from airflow_tfsub.training.board import Board
 from airflow_tfsub.training.logs import LogRelay
 from airflow_tfsub.training.outage import Outage
 from airflow_tfsub.training.paths import attempt_folder
@@ -24,6 +27,7 @@ class Follower:
         job.output.emit = emit
         self._told: tuple[int, Phase] | None = None
         self._told_why: str | None = None
+        self._told_board = 0  # of which attempt
 
     def poll(self) -> dict[str, Any] | None:
         """The job's result, or None while it runs. A job that has failed raises its error."""
@@ -34,6 +38,7 @@ class Follower:
             cause = f"\n{record.previous_failure.message}" if record.previous_failure else ""
             self._emit(f"Attempt {record.attempt - 1} failed, and all replicas start again.{cause}")
         self._tell(record)
+        self._tell_board(record)
         self._relay.pump(folders, ended=record.phase == Phase.ENDED)
         if record.phase not in (Phase.SUBMITTING, Phase.ENDED):
             self._job.output.pump(record)
@@ -48,6 +53,14 @@ class Follower:
         while (result := outage.ride_out(self.poll, self._emit)) is None:
             time.sleep(self._job.pause)
         return result
+
+    def _tell_board(self, record: JobRecord) -> None:
+        board = Board.of(self._job.site, record)
+        if board and self._told_board < record.attempt and record.phase != Phase.SUBMITTING and not record.failure:
+            with contextlib.suppress(Unavailable):
+                if news := board.news():
+                    self._told_board = record.attempt
+                    self._emit(news)
 
     def _tell(self, record: JobRecord) -> None:
         news = (record.attempt, record.phase)

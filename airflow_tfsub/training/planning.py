@@ -13,7 +13,7 @@ from airflow_tfsub.backends.site import Site
 from airflow_tfsub.bundle.code import pack_code, pack_file
 from airflow_tfsub.bundle.probing import Probe
 from airflow_tfsub.bundle.shelf import Shelf
-from airflow_tfsub.bundle.software import Bundles, pack_software
+from airflow_tfsub.bundle.software import Bundles, Needs, pack_software
 from airflow_tfsub.errors import SpecError
 from airflow_tfsub.spec.commands import script_of
 from airflow_tfsub.spec.job import JobSpec
@@ -81,14 +81,15 @@ def _pack(site: Site, work: Work, folder: str, shelf: Shelf) -> Bundles:
     files = {place: pack_file(shelf, place, uri) for place, uri in spec.files.items()}
     mounted = {place: files.pop(place) for place in spec.files if place.startswith("/")}
     limits = (work.queue_timeout, work.startup_timeout)
-    like, pods = _like_the_leader(spec)
+    like, pods = like_the_leader(spec)
     probe = Probe(site, like, spec.python, *limits, spec.queue, spec.yarn, spec.scheduler, pods)
-    bundles = pack_software(shelf, spec, [folder, spec.code or folder], probe, spec.legacy_keras)
+    needs = Needs(work.training, spec.legacy_keras, tensorboard=bool(spec.board and not spec.board.image))
+    bundles = pack_software(shelf, spec, [folder, spec.code or folder], probe, needs)
     return dataclasses.replace(bundles, code=code, files=tuple(files.values()), mounted=mounted)
 
 
-def _like_the_leader(spec: JobSpec) -> tuple[RoleLaunch, KubernetesSpec]:
-    """What a probe needs to start on the same image and nodes."""
+def like_the_leader(spec: JobSpec) -> tuple[RoleLaunch, KubernetesSpec]:
+    """What a probe or TensorBoard needs to start on the same image and nodes."""
     name, leader = next(iter(spec.roles().items()))
     like = RoleLaunch(1, leader.resources, leader.image, leader.placement, leader.pod)
     if not spec.manifest or name not in spec.manifest.roles:
@@ -131,6 +132,7 @@ def make_plan(site: Site, record: JobRecord, checkpoints: Claim) -> Plan:
         merge_output=is_merged(work),
         mirror_checkpoints=bool(spec.checkpoint_path),
         libhdfs=spec.staging == "direct" and site.backend.stages("hdfs:///"),
+        send_events=bool(spec.board),
         snapshots=snapshots_folder(site, record.name) if work.training and work.reporting else None,
         startup_timeout=work.startup_timeout,
         lifetime=work.timeout - record.spent,

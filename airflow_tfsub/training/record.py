@@ -6,13 +6,12 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
 
-from airflow_tfsub import errors
 from airflow_tfsub.agent.store import join
 from airflow_tfsub.backends.contract import Receipt
 from airflow_tfsub.backends.names import launch_name
 from airflow_tfsub.bundle.software import Bundles
 from airflow_tfsub.spec.job import JobSpec
-from airflow_tfsub.storage.records import Revised, Revisions
+from airflow_tfsub.storage.records import Failure, Revised, Revisions
 from airflow_tfsub.storage.workspace import Workspace
 from airflow_tfsub.training.identity import Origin, Try
 
@@ -26,20 +25,6 @@ class Phase(StrEnum):
     STOPPING = "stopping"
     FINISHING = "finishing"  # it has succeeded, and its outputs are being published
     ENDED = "ended"
-
-
-@dataclass(frozen=True)
-class Failure:
-    kind: str  # a class in `errors`
-    message: str
-
-    @classmethod
-    def of(cls, kind: type[errors.TfsubError], message: str) -> Failure:
-        return cls(kind.__name__, message)
-
-    def error(self) -> errors.TfsubError:
-        kind: type[errors.TfsubError] = getattr(errors, self.kind, errors.JobFailed)
-        return kind(self.message)
 
 
 @dataclass(frozen=True)

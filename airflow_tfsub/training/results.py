@@ -13,6 +13,7 @@ from airflow_tfsub.errors import ScriptCannotRun, SpecError
 from airflow_tfsub.models.metrics import Metrics, read_metrics
 from airflow_tfsub.storage import published
 from airflow_tfsub.training import paths
+from airflow_tfsub.training.board import Board
 from airflow_tfsub.training.record import JobRecord
 
 log = logging.getLogger(__name__)
@@ -33,6 +34,8 @@ def publish(site: Site, record: JobRecord) -> dict[str, Any]:
     model = result["saved_model_path"]
     if model and paths.is_readable(site, model) and not _holds_files(site, model):
         result["saved_model_path"] = None
+    if board := Board.of(site, record):
+        result["tensorboard"] = board.url() if spec.board and spec.board.keep_for else None
     return {
         **result,
         "cluster_id": record.receipt and record.receipt.id,

@@ -9,9 +9,10 @@ from collections.abc import Callable
 
 from airflow_tfsub.backends.site import Site
 from airflow_tfsub.errors import JobInterrupted, JobKilled, Unavailable
+from airflow_tfsub.storage.records import Failure
 from airflow_tfsub.training.identity import Origin, Try
 from airflow_tfsub.training.planning import make_launch
-from airflow_tfsub.training.record import Failure, JobRecord, Phase, Work
+from airflow_tfsub.training.record import JobRecord, Phase, Work
 from airflow_tfsub.training.supervisor import Job
 
 log = logging.getLogger(__name__)

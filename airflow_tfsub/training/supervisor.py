@@ -23,12 +23,14 @@ from airflow_tfsub.errors import (
     Unavailable,
 )
 from airflow_tfsub.spec.values import suggestion
+from airflow_tfsub.storage.records import Failure
 from airflow_tfsub.training import results
+from airflow_tfsub.training.board import Board
 from airflow_tfsub.training.checkpoint_claims import claim_checkpoints
 from airflow_tfsub.training.logs import ClusterRelay
 from airflow_tfsub.training.paths import attempt_folder
 from airflow_tfsub.training.planning import make_launch, make_plan
-from airflow_tfsub.training.record import Failure, JobRecord, Phase, record_of
+from airflow_tfsub.training.record import JobRecord, Phase, record_of
 from airflow_tfsub.training.verdict import counted, decide
 from airflow_tfsub.training.view import Seen, View, look
 
@@ -85,9 +87,14 @@ class Job:
             if record.phase == Phase.SUBMITTING and not saved and not _wants(current, record.launch):
                 # Somebody cancelled the job while our submit was under way, and may have found nothing to stop.
                 self.site.backend.cancel(record.launch)
+                if board := Board.of(self.site, record):
+                    board.stop()
             if saved and (saved.phase == Phase.ENDED or saved.launch != record.launch):
                 self.output.drain(record)
                 self._clean_up(saved, record.launch)
+                if board := Board.of(self.site, record):
+                    with contextlib.suppress(OSError):
+                        board.after_the_attempt(saved)
             record = current
         return record
 
@@ -143,6 +150,8 @@ class Job:
             return judged
         except TfsubError as error:
             return record.entering(Phase.STOPPING, now, failure=Failure.of(type(error), str(error)))
+        if board := Board.of(self.site, record):
+            board.start()
         return record.entering(Phase.QUEUED, time.time(), receipt=receipt)
 
     def _judge(self, record: JobRecord, view: View, now: float) -> JobRecord:

@@ -17,9 +17,10 @@ from airflow_tfsub.errors import (
     ReplicaFailed,
     StartupTimeout,
 )
+from airflow_tfsub.storage.records import Failure
 from airflow_tfsub.training.awaiting import is_done
 from airflow_tfsub.training.diagnosis import diagnose, is_echo
-from airflow_tfsub.training.record import Failure, JobRecord, Phase
+from airflow_tfsub.training.record import JobRecord, Phase
 from airflow_tfsub.training.view import View
 
 # How long a doubtful sign may last: a job that the cluster does not show, or replicas that blame one not yet seen dead.

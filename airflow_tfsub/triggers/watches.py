@@ -15,9 +15,10 @@ from airflow_tfsub.backends.site import Site
 from airflow_tfsub.errors import FormatError, JobInterrupted
 from airflow_tfsub.hooks.connections import site_for
 from airflow_tfsub.serving.service import Service
+from airflow_tfsub.storage.records import Failure
 from airflow_tfsub.training.following import Follower
 from airflow_tfsub.training.outage import Outage
-from airflow_tfsub.training.record import Failure, Phase
+from airflow_tfsub.training.record import Phase
 from airflow_tfsub.training.supervisor import Job
 
 FORMAT_VERSION = 1
@@ -93,7 +94,8 @@ class JobWatch(Watch):
                 emit(f"Job {self.job} is submitted.")
                 return {"job": self.job, "conn_id": self.conn_id}
         self._follower = self._follower or Follower(self._job, emit)
-        return self._follower.poll()
+        result = self._follower.poll()
+        return result and {**result, "conn_id": self.conn_id}
 
     def give_up(self, why: str) -> None:
         # An object of its own, since this may run in a thread beside a poll.
@@ -112,12 +114,24 @@ class ServiceWatch(Watch):
     owns_rollout: bool = False
     until_submitted: bool = False
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._told: str | None = None
+
     def look(self, emit: Emit) -> dict[str, Any] | None:
         service = Service(self.site, self.service)
         result = service.poll(self.rollout, self.version)
         if self.until_submitted and service.is_submitted():
             return {"name": self.service, "version": self.version, "rollout": self.rollout, "conn_id": self.conn_id}
-        return result
+        news = (
+            f"answers at {', '.join(result['endpoints'])}"
+            if result
+            else service.waiting and f"waits: {service.waiting}"
+        )
+        if news and news != self._told:
+            self._told = news
+            emit(f"Service {self.service} {news}")
+        return result and {**result, "conn_id": self.conn_id}
 
     def give_up(self, why: str) -> None:
         if self.rollout and self.owns_rollout:

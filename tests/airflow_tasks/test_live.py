@@ -98,7 +98,7 @@ def test_failures_name_their_cause_and_only_what_may_mend_is_retried(airflow, tm
     run = airflow.trigger(f"failing_{mode}", tmp_path)
     once = dict.fromkeys(["hopeless", "slow", "rendered", "unconnected", "serve"], ("failed", 1))
     assert run.end() == {"crash": ("failed", 2), "export": ("success", 1), **once}
-    assert re.search(r"ServiceFailed: .*Nothing is served.\nserver-0: The server exited", run.log("serve"))
+    assert re.search(r"ServiceFailed: .*Nothing is served.\nserver-0: .*the server exited", run.log("serve"))
     assert re.search(r"ReplicaFailed: worker-0 .* code 3.\nIts last lines:\n  \| last words", run.log("crash"))
     assert "ScriptCannotRun: worker-0" in run.log("hopeless")
     assert "AirflowTaskTimeout" in run.log("slow")

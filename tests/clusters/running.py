@@ -40,7 +40,7 @@ def on_edge(cluster, *command):
 
 
 def on_node(cluster, *command):
-    return _run(cluster.on_node(*command), TFSUB_TEST_NODE=cluster.state, KUBECONFIG=cluster.kubeconfig)
+    return _run(cluster.as_client(*command), TFSUB_TEST_NODE=cluster.state, KUBECONFIG=cluster.kubeconfig)
 
 
 def _run(argv, **variables):

@@ -39,7 +39,11 @@ SITES = {
 }
 
 
-@pytest.fixture(params=[pytest.param(name, marks=SITES[name][1]) for name in sorted({*BACKENDS, *SITES})])
+def on(*names):
+    return [pytest.param(name, marks=SITES[name][1]) for name in sorted(names)]
+
+
+@pytest.fixture(params=on(*{*BACKENDS, *SITES}))
 def site(request, tmp_path):
     with SITES[request.param][0](tmp_path) as site:
         yield site

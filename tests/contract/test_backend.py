@@ -15,10 +15,10 @@ from airflow_tfsub.backends.names import launch_name
 from airflow_tfsub.bundle.probing import Probe
 from airflow_tfsub.bundle.programs import pack_program
 from airflow_tfsub.bundle.shelf import Shelf
-from airflow_tfsub.models.export import export_model
+from airflow_tfsub.release.export import export_model
 from airflow_tfsub.serving.service import Service
-from airflow_tfsub.spec.release import ServiceSpec
 from airflow_tfsub.spec.resources import Resources
+from tests.release.support import serve
 from tests.support import DIGITS, DIGITS_COMMAND, eventually, http
 
 pytestmark = pytest.mark.backend
@@ -145,11 +145,9 @@ def test_from_data_to_a_prediction_through_a_crash(jobs, site):
     )
     assert "Resuming after epoch" in train.log
     given = {"model": train.result, "name": "digits", "require": {"accuracy": ">= 0.95"}}
-    model = export_model(site.workspace, given, "/", {})
-    service = Service(site, "digits")
-    rollout = service.begin(ServiceSpec.parse({"model": model, "resources": "memory=4G,vcores=0.1"}), "/")
-    endpoint = eventually(lambda: service.poll(rollout.id, rollout.version), 240, site.poll_interval)["endpoints"][0]
+    model = export_model(site, given, "/", {})
+    endpoint = serve(site, model, name="digits")["endpoints"][0]
     status, answer = http(f"{endpoint}/v1/models/digits:predict", {"instances": [[0.5] * 64]})
     assert (status, sum(answer["predictions"][0])) == (200, pytest.approx(1))
-    service.stop()
+    Service(site, "digits").stop()
     assert not site.backend.launches()

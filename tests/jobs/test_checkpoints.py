@@ -3,8 +3,8 @@
 import pytest
 
 from airflow_tfsub import errors
+from airflow_tfsub.storage.records import Failure
 from airflow_tfsub.training.identity import Try
-from airflow_tfsub.training.record import Failure
 
 START = """
 weights = path("checkpoint_path") / "weights"

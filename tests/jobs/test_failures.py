@@ -5,7 +5,7 @@ import psutil
 import pytest
 
 from airflow_tfsub import errors
-from airflow_tfsub.training.record import Failure
+from airflow_tfsub.storage.records import Failure
 from tests.support import eventually
 
 KILLED = Failure.of(errors.JobKilled, "killed by the test")

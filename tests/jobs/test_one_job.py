@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from airflow_tfsub import errors
+from airflow_tfsub.storage.records import Failure
 from airflow_tfsub.training.following import Follower
 from airflow_tfsub.training.identity import Try
-from airflow_tfsub.training.record import Failure
 from airflow_tfsub.training.supervisor import Job
 from tests.support import eventually
 

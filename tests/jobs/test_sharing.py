@@ -1,4 +1,4 @@
-"""Shards, further files, old role names and TensorBoard, on the local backend."""
+"""Shards, further files and old role names, on the local backend."""
 
 import json
 
@@ -55,28 +55,3 @@ def test_an_old_script_gets_a_master_among_its_workers(jobs):
     assert {name: len(hosts) for name, hosts in config["cluster"].items()} == {"master": 1, "worker": 1}
     assert (config["task"], config["environment"]) == ({"type": "master", "index": 0}, "cloud")
     assert run.said("chief-0")[1] == "master-0"
-
-
-def test_tensorboard_shows_curves_as_they_grow_and_ends_with_the_job(jobs):
-    script = f"""
-        import tensorflow as tf
-        assert list(json.loads(E["TF_CONFIG"])["cluster"]) == ["worker"]
-        with tf.summary.create_file_writer(E["TFSUB_LOG_DIR"]).as_default():
-            for step, loss in enumerate([0.5, 0.25]):
-                tf.summary.scalar("loss", loss, step)
-                tf.summary.flush()
-                wait_for(f"{jobs.folder}/seen-{{step}}")
-    """
-    run = jobs.start(script, tensorboard=True, staging="copy").until("TensorBoard is at http://127.0.0.1:")
-    for step, loss in enumerate([0.5, 0.25]):
-        run.assert_shows_curve("log_dir", loss)
-        (jobs.folder / f"seen-{step}").touch()
-    run.wait()
-    jobs.assert_nothing_runs()
-
-
-def test_training_goes_on_when_tensorboard_cannot_start(jobs):
-    script = f'wait_for("{jobs.folder}/go")'
-    run = jobs.start(script, tensorboard={"env": {"PYTHONHOME": "/nowhere"}}).until("Training goes on without it")
-    (jobs.folder / "go").touch()
-    assert run.wait().result["attempts"] == 1

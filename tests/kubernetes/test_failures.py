@@ -5,8 +5,8 @@ import pytest
 from airflow_tfsub import errors
 from airflow_tfsub.backends.kubernetes import observing
 from airflow_tfsub.backends.kubernetes.api import POD, TFJOB
+from airflow_tfsub.storage.records import Failure
 from airflow_tfsub.training import verdict
-from airflow_tfsub.training.record import Failure
 from tests.support import eventually
 
 pytestmark = pytest.mark.kubernetes

@@ -7,10 +7,10 @@ import yaml
 
 from airflow_tfsub import errors
 from airflow_tfsub.backends.kubernetes.api import TFJOB
+from airflow_tfsub.storage.records import Failure
 from airflow_tfsub.training import awaiting
 from airflow_tfsub.training.identity import Origin, Try
 from airflow_tfsub.training.planning import watch_only
-from airflow_tfsub.training.record import Failure
 from airflow_tfsub.training.submission import start as start_job
 from tests.kubernetes.support import SERVE, start, tfjob
 from tests.support import Run, eventually

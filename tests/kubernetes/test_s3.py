@@ -9,8 +9,8 @@ import pytest
 from airflow_tfsub import errors
 from airflow_tfsub.agent import s3, s3_objects
 from airflow_tfsub.agent.store import ARRIVING
-from airflow_tfsub.models.export import export_model
 from airflow_tfsub.models.repository import Repository
+from airflow_tfsub.release.export import export_model
 from airflow_tfsub.storage import published
 from airflow_tfsub.training import results, supervisor
 from airflow_tfsub.training.supervisor import Job
@@ -88,7 +88,7 @@ def test_a_move_that_is_cut_short_anywhere_shows_no_half_and_is_finished_by_its_
 
 def test_a_version_that_is_still_arriving_is_not_listed(kube, made):
     workspace = kube.site.workspace
-    assert export_model(workspace, {"model": str(made / "double"), "name": "m"}, "/", {})["version"] == 1
+    assert export_model(kube.site, {"model": str(made / "double"), "name": "m"}, "/", {})["version"] == 1
     kube.store.write(f"{workspace.models}/m/2/variables/variables.index", b"")
     assert Repository(workspace).versions("m") == [1]
 

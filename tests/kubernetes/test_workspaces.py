@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from airflow_tfsub import errors
-from airflow_tfsub.models.export import export_model
+from airflow_tfsub.release.export import export_model
 from airflow_tfsub.storage.records import Revisions
 from airflow_tfsub.training.identity import Try
 from tests.clusters.kubernetes import stores
@@ -78,7 +78,7 @@ def test_parameter_servers_save_to_a_shared_volume_and_the_model_is_exported_to_
     )
     assert json.loads(run.wait().said("chief-0")[-1].removeprefix("trained"))["accuracy"] > 0.85
     assert any(line.startswith("evaluated") for line in run.said("evaluator-0"))
-    model = export_model(jobs.site.workspace, {"model": run.result, "name": "linear"}, "/", {})
+    model = export_model(jobs.site, {"model": run.result, "name": "linear"}, "/", {})
     assert kube.store.stat(f"{model['uri']}/saved_model.pb")
     kube.assert_nothing_left()
 
@@ -90,12 +90,11 @@ def test_a_path_on_the_jobs_own_volume_is_passed_through(jobs, claim):
     assert (run.result["output_path"], (claim / "out" / "rows").read_text()) == ("/mnt/team/out", "1 2 3")
 
 
-def test_files_arrive_at_their_full_paths_and_tensorboard_runs_beside_the_job(jobs, kube, cluster, tmp_path):
+def test_files_arrive_at_their_full_paths(jobs, kube, cluster, tmp_path):
     (tmp_path / "vocabulary").write_text("a b")
     files = {"/etc/model/vocabulary": str(tmp_path / "vocabulary")}
-    run = jobs.run(command="cat /etc/model/vocabulary; sleep 2", files=files, image=kube.image, tensorboard=True)
+    run = jobs.run(command="cat /etc/model/vocabulary", files=files, image=kube.image)
     assert run.said("worker-0") == ["a b"]
-    assert "TensorBoard is at http://" in run.log
     kube.assert_nothing_left()
 
 
@@ -134,7 +133,7 @@ def test_what_needs_a_workspace_is_refused_without_one(kube, tmp_path):
         with pytest.raises(errors.SpecError, match=f"^{field}: .* a workspace"):
             jobs.start(**{"command": "true", **arguments})
     with pytest.raises(errors.SpecError, match="model repository needs a workspace"):
-        export_model(jobs.site.workspace, {"model": "/model", "name": "m"}, "/", {})
+        export_model(jobs.site, {"model": "/model", "name": "m"}, "/", {})
     assert not kube.all("v1", "Pod")
 
 

@@ -1,22 +1,118 @@
+import contextlib
+import http.client
+import itertools
+import json
+import tempfile
+import threading
 import uuid
+from pathlib import Path
+from urllib.parse import urlsplit
 
-from airflow_tfsub.models.export import export_model
+from airflow_tfsub.release.export import export_model
+from airflow_tfsub.serving import rollouts
 from airflow_tfsub.serving.service import Service
-from airflow_tfsub.spec.release import ServiceSpec
-from tests.support import eventually
+from airflow_tfsub.spec.service import BoardSpec, ServiceSpec
+from tests import support
+from tests.support import SCRIPTS, eventually
+
+PREDICT, ROW = "/v1/models/m:predict", {"instances": [[1, 1]]}
+SMALL = {"resources": "memory=2G,vcores=0.02"}
+# It starts at once, so tests that are not about TensorFlow use it.
+OWN = {"health_path": "/ping", "sample": ROW, "sample_path": PREDICT}
+OWN_COMMAND = {**OWN, "code": str(SCRIPTS / "own_server.py"), "command": "python own_server.py"}
 
 
-def publish(site, folder):
-    return export_model(site.workspace, {"model": str(folder), "name": "m"}, "/", {"run_id": uuid.uuid4().hex})
+def publish(site, folder, run_at=None, metrics=None, **more):
+    model = str(folder) if metrics is None else {"uri": str(folder), "metrics": metrics}
+    return export_model(site, {"model": model, "name": "m", **more}, "/", {"run_id": uuid.uuid4().hex}, run_at)
+
+
+def publish_factor(site, factor, **more):
+    """A model for own_server.py."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "factor").write_text(str(factor))
+        return publish(site, folder, format="files", **more)
 
 
 def begin(site, model, **arguments):
-    return Service(site, "m").begin(ServiceSpec.parse({"model": model, **arguments}), "/")
+    spec = ServiceSpec.parse({"model": model, **SMALL, **arguments})
+    return rollouts.serve(Service(site, spec.name or "m"), spec, "/")
 
 
-def finish(site, rollout):
-    return eventually(lambda: Service(site, "m").poll(rollout.id, rollout.version), 240)
+def finish(site, rollout, name="m"):
+    return eventually(lambda: Service(site, name).poll(rollout.id, rollout.version), 240, site.poll_interval)
 
 
 def serve(site, model, **arguments):
-    return finish(site, begin(site, model, **arguments))
+    return finish(site, begin(site, model, **arguments), arguments.get("name", "m"))
+
+
+def roll_back(site, version=None, asker=None):
+    return finish(site, rollouts.roll_back(Service(site, "m"), version, asker or uuid.uuid4().hex))
+
+
+def show(site, log_dir, **arguments):
+    spec = BoardSpec.parse({"log_dir": log_dir, **SMALL, **arguments})
+    return finish(site, rollouts.show(Service(site, spec.name), spec, "/"), spec.name)
+
+
+def factor(endpoint):
+    """What the served model multiplies by, or what went wrong."""
+    try:
+        status, answer = support.http(endpoint + PREDICT, ROW)
+    except OSError as error:
+        return error
+    return answer["predictions"][0][0] if status == 200 else answer
+
+
+def events(tmp_path, loss):
+    """The content of an event file with one point."""
+    from tensorboard.compat.proto.event_pb2 import Event
+    from tensorboard.summary.writer.record_writer import RecordWriter
+
+    with (tmp_path / "events").open("wb") as file:
+        point = Event(wall_time=1, step=1, summary={"value": [{"tag": "loss", "simple_value": loss}]})
+        RecordWriter(file).write(point.SerializeToString())
+    return (tmp_path / "events").read_bytes()
+
+
+class Load(contextlib.ExitStack):
+    """Steady requests to each endpoint, which are never retried: on new connections, and on one that is kept."""
+
+    def __init__(self, endpoints, kept_alive=True):
+        super().__init__()
+        self._done, self._clients = threading.Event(), []
+        for endpoint, reuse in itertools.product(endpoints, {False, kept_alive}):
+            self._clients.append(answers := [])
+            thread = threading.Thread(target=self._ask, args=(urlsplit(endpoint).netloc, reuse, answers))
+            thread.start()
+            self.callback(thread.join)
+        self.callback(self._done.set)
+        self.let_run()
+
+    def let_run(self):
+        counts = [len(each) for each in self._clients]
+        eventually(lambda: all(len(each) > count + 5 for each, count in zip(self._clients, counts, strict=True)))
+
+    def assert_saw(self, *factors):
+        """Each client these, in this order, and no failure."""
+        self.let_run()
+        for answers in self._clients:
+            assert [answer for answer in answers if answer not in factors] == []
+            changes = [answer for answer, _ in itertools.groupby(answers)]
+            # Behind one address, replicas switch one after the other.
+            assert (changes[0], changes[-1], set(changes)) == (factors[0], factors[-1], set(factors))
+        print(f"{sum(map(len, self._clients))} requests, none failed")
+
+    def _ask(self, address, reuse, answers):
+        connection = http.client.HTTPConnection(address, timeout=60)
+        with contextlib.closing(connection):
+            while not self._done.wait(0.02):
+                try:
+                    connection.request("POST", PREDICT, json.dumps(ROW))
+                    answers.append(json.load(connection.getresponse())["predictions"][0][0])
+                except (OSError, http.client.HTTPException, ValueError, KeyError) as error:
+                    answers.append(error)
+                    connection.close()
+                if not reuse:
+                    connection.close()

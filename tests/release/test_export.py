@@ -11,9 +11,9 @@ import pytest
 
 from airflow_tfsub.agent.files import FileStore
 from airflow_tfsub.errors import ModelError, ModelRejected
-from airflow_tfsub.models.export import export_model
 from airflow_tfsub.models.metrics import read_metrics
 from airflow_tfsub.models.repository import Repository
+from airflow_tfsub.release.export import export_model
 from tests.support import copy_of
 
 DATA = "variables/variables.data-00000-of-00001"
@@ -26,7 +26,7 @@ COPY = """
 
 def export(site, model, run_id="run", **more):
     model = model if isinstance(model, dict) else str(model)
-    return export_model(site.workspace, {"model": model, "name": "m", **more}, "/", {"run_id": run_id})
+    return export_model(site, {"model": model, "name": "m", **more}, "/", {"run_id": run_id})
 
 
 @pytest.fixture
@@ -152,10 +152,10 @@ def test_export_and_metrics_need_no_tensorflow(made, tmp_path):
     program = f"""
 import sys
 sys.modules["tensorflow"] = None
-from airflow_tfsub.models.export import export_model, read_metrics
+from airflow_tfsub.release.export import export_model, read_metrics
 from airflow_tfsub.backends.site import LOCAL, Settings, open_site
-workspace = open_site(LOCAL, {{}}, Settings(workspace={str(tmp_path)!r})).workspace
-print(export_model(workspace, {{"model": "double", "name": "m"}}, {str(made)!r}, {{}})["version"])
-print(read_metrics(workspace.store, {str(made / "events")!r})["own"])
+site = open_site(LOCAL, {{}}, Settings(workspace={str(tmp_path)!r}))
+print(export_model(site, {{"model": "double", "name": "m"}}, {str(made)!r}, {{}})["version"])
+print(read_metrics(site.workspace.store, {str(made / "events")!r})["own"])
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == ["1", "0.25"]

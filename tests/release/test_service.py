@@ -1,22 +1,30 @@
-import os
+"""Each kind of server, on the local backend. tests/contract has what holds on every backend."""
+
+import json
 import socket
-import subprocess
-import sys
-import threading
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
 import pytest
 
-from airflow_tfsub.errors import ModelError, ServiceFailed
+from airflow_tfsub.errors import ModelError, ServiceFailed, SpecError
 from airflow_tfsub.serving.service import Service
-from tests.release.support import begin, finish, publish, serve
-from tests.support import SCRIPTS, eventually, http, processes
-
-
-def factor(endpoint):
-    status, answer = http(f"{endpoint}/v1/models/m:predict", {"instances": [[1, 1]]})
-    return answer["predictions"][0][0] if status == 200 else answer
+from tests.release.support import (
+    OWN,
+    OWN_COMMAND,
+    PREDICT,
+    ROW,
+    Load,
+    begin,
+    factor,
+    publish,
+    publish_factor,
+    roll_back,
+    serve,
+)
+from tests.support import eventually, http, processes
 
 
 def pids(site):
@@ -38,117 +46,105 @@ def model(site, made):
     return publish(site, made / "double")
 
 
-@pytest.fixture
-def real_server(tmp_path, monkeypatch):
-    """No build of TensorFlow Serving can be had here, so a stand-in takes its place on PATH."""
-    if subprocess.run(
-        [sys.executable, "-c", "from airflow_tfsub.agent.confine import *; enter_namespace()"]
-    ).returncode:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("this machine allows no user namespaces")
-    program = tmp_path / "bin" / "tensorflow_model_server"
-    program.parent.mkdir()
-    program.write_text(f'#!/bin/sh\nexec "{sys.executable}" "{SCRIPTS}/stand_in_model_server.py" "$@"\n')
-    program.chmod(0o755)
-    monkeypatch.setenv("PATH", f"{program.parent}{os.pathsep}{os.environ['PATH']}")
-
-
-def test_a_service_moves_between_versions_in_place_and_drops_no_request(site, made, model):
-    first = serve(site, model, replicas=2)
-    endpoints, started = first["endpoints"], pids(site)
-    assert (first["version"], first["server"], [factor(each) for each in endpoints]) == (1, "builtin", [2, 2])
-    assert listening(site) == {"127.0.0.1"}
-    assert serve(site, model, replicas=2) == first
-
-    answers, done = [], threading.Event()
-
-    def load():
-        while not done.wait(0.01):
-            try:
-                answers.append(factor(endpoints[0]))
-            except OSError as error:
-                answers.append(error)
-
-    thread = threading.Thread(target=load)
-    thread.start()
-    try:
-        assert serve(site, publish(site, made / "triple"), replicas=2) == {**first, "version": 2}
-        assert [factor(each) for each in endpoints] == [3, 3]
-        broken = publish(site, made / "double")
-        data = next(Path(broken["uri"]).glob("variables/*.data*"))
-        data.write_bytes(bytes(data.stat().st_size))
-        with pytest.raises(ServiceFailed, match=r"(?s)Version 2 stays in service.*Version 3 did not load"):
-            serve(site, broken, replicas=2)
-        assert [factor(each) for each in endpoints] == [3, 3]
-        serve(site, model, replicas=2)
-        assert [factor(each) for each in endpoints] == [2, 2]
-    finally:
-        done.set()
-        thread.join()
-    assert all(answer in (2, 3) for answer in answers)
+def test_the_built_in_server_goes_on_through_models_that_are_unfit_in_each_way(site, made, model):
+    first, damaged = serve(site, model), publish(site, made / "triple")
+    started = pids(site)
+    assert (first["server"], first["grpc_endpoints"], listening(site)) == ("builtin", [], {"127.0.0.1"})
+    data = next(Path(damaged["uri"]).glob("variables/*.data*"))
+    data.write_bytes(bytes(data.stat().st_size))
+    with Load(first["endpoints"]) as load:
+        with pytest.raises(ServiceFailed, match=r"(?s)Version 1 stays in service.*version 2 did not load: .*hecksum"):
+            serve(site, damaged)
+        with pytest.raises(ServiceFailed, match=r"Version 3 predicts NaN. The request was made from its signature"):
+            serve(site, publish(site, made / "nan"))
+        with pytest.raises(ServiceFailed, match=r"answered 400: .*x has shape \[1, 3\][^\n]*\)\.\n"):
+            serve(site, model, sample={"instances": [[1, 2, 3]]})
+        assert serve(site, model, sample=json.dumps(ROW)) == first
+        load.assert_saw(2)
     assert pids(site) == started
-    Service(site, "m").stop()
-    eventually(lambda: not pids(site), 10)
 
 
-def test_a_killed_server_comes_back_at_its_address(site, model):
-    endpoint = serve(site, model)["endpoints"][0]
-    server = max(processes(site.workspace.uri), key=lambda each: each.memory_info().rss)
-    server.kill()
-    eventually(lambda: Service(site, "m").poll(None) is None)
-    assert eventually(lambda: Service(site, "m").poll(None))["endpoints"] == [endpoint]
-    assert factor(endpoint) == 2
+def test_a_version_that_does_not_fit_beside_the_served_one_is_given_up_first(site, made, model):
+    served = serve(site, model)
+    [server] = [each for each in processes(site.workspace.uri) if "/models/m/1" in " ".join(each.cmdline())]
+    memory = server.memory_info()
+    tight = {"resources": f"memory={int(1.5 * (memory.rss - memory.shared)) >> 20}M"}
+    served = serve(site, model, **tight)
+    with Load(served["endpoints"]) as load:
+        with pytest.raises(ServiceFailed, match="A rollout holds two versions at once"):
+            serve(site, publish(site, made / "triple"), **tight)
+        load.assert_saw(2)
 
 
-def test_the_real_server_is_the_default_where_there_is_one_and_is_kept_to_loopback(site, made, model, real_server):
+def test_the_real_server_is_the_default_where_there_is_one_and_is_kept_to_loopback(site, model, real_server):
     port = free_port()
     service = serve(site, "m", port=port)
     assert (service["server"], service["endpoints"]) == ("tensorflow_serving", [f"http://127.0.0.1:{port}"])
     assert listening(site) == {"127.0.0.1"}
-    serve(site, publish(site, made / "triple"), port=port)
-    status = http(f"{service['endpoints'][0]}/v1/models/m")[1]
-    assert status == {"model_version_status": [{"version": "2", "state": "AVAILABLE"}], "stand_in": True}
-    assert serve(site, "m", port=port, server="builtin")["server"] == "builtin"
+    with socket.create_connection(service["grpc_endpoints"][0].split(":")) as grpc:
+        assert grpc.recv(4) == b"grpc"
 
 
-def test_a_service_binds_the_address_that_it_is_given(site, model, real_server):
-    assert serve(site, model, host="127.0.0.2")["endpoints"][0].startswith("http://127.0.0.2:")
-    assert listening(site) == {"127.0.0.2"}
+@pytest.mark.parametrize("host", ["127.0.0.2", "0.0.0.0"])
+def test_the_real_server_tries_a_candidate_where_no_request_reaches_it(site, made, model, real_server, host):
+    first = serve(site, model, host=host)
+    assert listening(site) == {host}
+    with Load(first["endpoints"]) as load:
+        with pytest.raises(ServiceFailed, match=r"Version 2 cannot predict. The server answered 400: the weights are"):
+            serve(site, publish(site, made / "broken"), host=host)
+        assert serve(site, publish(site, made / "triple"), host=host) == {**first, "version": 3}
+        load.let_run()
+        assert roll_back(site) == first
+        load.assert_saw(2, 3, 2)
+    assert [each["version"] for each in http(first["endpoints"][0] + "/v1/models/m")[1]["model_version_status"]] == [
+        "1"
+    ]
 
 
-def test_new_settings_take_over_only_once_they_serve(site, model, real_server):
-    first = serve(site, model)
+def test_a_server_of_ones_own_is_replaced_behind_its_address_and_may_finish_its_requests(site):
+    first = serve(site, publish_factor(site, 2), **OWN_COMMAND, replicas=2)
+    url = first["endpoints"][0]
+    with Load(first["endpoints"]) as load, ThreadPoolExecutor() as pool:
+        for unfit, message in {-1: "500: the weights are spoilt", 9: "answered nothing", "x": "ValueError"}.items():
+            with pytest.raises(ServiceFailed, match=f"(?s)Version 1 stays in service.*{message}"):
+                serve(site, publish_factor(site, unfit), **OWN_COMMAND, replicas=2)
+        slow = pool.submit(http, url + PREDICT, {"seconds": 4})
+        assert serve(site, publish_factor(site, 3), **OWN_COMMAND, replicas=2) == {**first, "version": 5}
+        assert slow.result() == (200, {"predictions": [[2, 2]]})
+        load.assert_saw(2, 3)
+    assert (http(f"{url}/ping"), http(f"{url}/other")[0], listening(site)) == (
+        (200, {"version": "5"}),
+        404,
+        {"127.0.0.1"},
+    )
+    with pytest.raises(urllib.error.HTTPError, match="411"):
+        urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url + PREDICT, iter([b"{", b"}"]))
+    assert sum("own_server.py" in each.cmdline() for each in processes(site.workspace.uri)) == 2
+
+
+def test_new_settings_take_over_only_once_they_serve(site):
+    first = serve(site, publish_factor(site, 2), **OWN_COMMAND)
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(ServiceFailed, match="Address already in use"):
-        serve(site, model, port=taken.getsockname()[1])
+        serve(site, "m", **OWN_COMMAND, port=taken.getsockname()[1])
     assert Service(site, "m").poll(None) == first
-    assert len(serve(site, model, replicas=2)["endpoints"]) == 2
+    assert len(serve(site, "m", **OWN_COMMAND, replicas=2)["endpoints"]) == 2
     assert len(site.backend.launches()) == 1
 
 
-def test_a_rollout_that_nobody_waited_for_is_built_upon(site, made, model, real_server):
-    begin(site, model)
-    assert Service(site, "m").is_submitted()
-    eventually(
-        lambda: any('"running"' in each.read_text() for each in Path(site.workspace.services).rglob("server-0.json"))
-    )
-    started = pids(site)
-    assert serve(site, publish(site, made / "triple"))["version"] == 2
-    assert pids(site) == started
-
-
-def test_the_late_kill_of_a_cleared_try_spares_the_next_ones_rollout(site, model, real_server):
-    old, new = begin(site, model), begin(site, model)
-    Service(site, "m").abandon(old.id, "cleared")
-    assert finish(site, new)["version"] == 1
-    Service(site, "m").stop()
-    with pytest.raises(ServiceFailed, match="has been stopped"):
-        finish(site, new)
+def test_replicas_that_had_to_make_room_for_ones_that_fail_are_started_again(site):
+    fixed = {**OWN_COMMAND, "port": free_port()}
+    [endpoint] = serve(site, publish_factor(site, 2), **fixed)["endpoints"]
+    with pytest.raises(ServiceFailed, match="Version 1 is started again"):
+        serve(site, publish_factor(site, -1), **fixed, env={"NEW": "setting"})
+    eventually(lambda: factor(endpoint) == 2)
+    assert eventually(lambda: Service(site, "m").poll(None))["version"] == 1
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ({"server": "tensorflow_serving"}, "tensorflow_model_server is not on PATH"),
-        ({"env": {"PYTHONHOME": "/nowhere"}}, "The server exited with code 1"),
+        ({"env": {"PYTHONHOME": "/nowhere"}}, "the server exited with code 1"),
         ({"resources": "memory=50M"}, "may use 50 MB"),
         ({"python": "/no/such/python"}, "is not a program on this machine"),
         ({"startup_timeout": 0.2}, "did not serve it within startup_timeout"),
@@ -160,8 +156,15 @@ def test_a_service_that_cannot_start_says_why_and_leaves_nothing(site, model, ar
     eventually(lambda: not pids(site), 10)
 
 
-def test_an_unknown_model_is_refused(site, model):
+def test_what_cannot_be_served_is_refused_before_anything_starts(site, model):
     with pytest.raises(ModelError, match=r'there is no "mm".*Did you mean "m"'):
         begin(site, "mm")
     with pytest.raises(ModelError, match="has no version 4"):
         begin(site, {"name": "m", "version": 4})
+    with pytest.raises(ModelError, match=r"is not a SavedModel. Pass its server's `command`"):
+        begin(site, publish_factor(site, 2))
+    with pytest.raises(SpecError, match="only Kubernetes can start an image's own entry point"):
+        begin(site, "m", image="own", **OWN)
+    with pytest.raises(SpecError, match=r"sample: /absent.json is not a file"):
+        begin(site, model, sample="absent.json")
+    assert not site.backend.launches()

@@ -15,6 +15,7 @@ class Times(tf.Module):
 
     @tf.function(input_signature=[tf.TensorSpec([None, 2], name="x")])
     def scale(self, x):
+        tf.debugging.Assert(~tf.reduce_any(self.factor < 0), ["the weights are spoilt"])
         return {"y": x * self.factor}
 
     @tf.function(input_signature=[tf.TensorSpec([None], name="a"), tf.TensorSpec([None], tf.int32, name="n")])
@@ -34,10 +35,14 @@ class Times(tf.Module):
         return {"value": tf.gather(self.factor, i)}
 
 
-for name, factor in (("double", 2.0), ("triple", 3.0)):
+for name, factor in (("double", 2.0), ("triple", 3.0), ("broken", -1.0), ("nan", float("nan"))):
     model = Times(factor)
     others = {key: getattr(model, key) for key in ("named", "strings", "total", "lookup")}
     tf.saved_model.save(model, out / name, {"serving_default": model.scale, **others})
+
+model = Times(2.0)
+tf.saved_model.save(model, out / "other_signature", {"serving_default": model.named})
+tf.train.Checkpoint(factor=tf.Variable([5.0, 5.0])).write(str(out / "checkpoint" / "weights"))
 
 bare = tf.Module()
 bare.weight = tf.Variable(1.0)
@@ -58,6 +63,8 @@ keras.compile("sgd", "binary_crossentropy", metrics=["accuracy"])
 x, y = np.random.default_rng(0).random((32, 2)), np.arange(32) % 2
 board = tf.keras.callbacks.TensorBoard(out / "events")
 history = keras.fit(x, y, validation_data=(x[:8], y[:8]), epochs=3, callbacks=[board], verbose=0).history
+(out / "keras").mkdir()
+keras.save(out / "keras" / "model.keras")
 (out / "history.txt").write_text(repr({name: values[-1] for name, values in history.items()}))
 with tf.summary.create_file_writer(str(out / "events")).as_default() as writer:
     tf.summary.scalar("own", 1.0, step=1)

@@ -1,29 +1,70 @@
-"""Takes tensorflow_model_server's flags and config file, and like it listens on every interface. It loads nothing."""
+"""Takes tensorflow_model_server's flags and config file, and like it listens on every interface.
+
+As that does, it sends a request that names no version to the highest. It loads nothing: a model's factor is told by
+the folder that it was exported from. Its gRPC port only says its name.
+"""
 
 import argparse
 import json
 import re
+import signal
+import socket
+import sys
+import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+FACTORS = {"double": 2, "triple": 3}
 parser = argparse.ArgumentParser(allow_abbrev=False)
-for flag in ("port", "rest_api_port", "model_config_file", "model_config_file_poll_wait_seconds"):
+for flag in (
+    "port",
+    "rest_api_port",
+    "model_config_file",
+    "model_config_file_poll_wait_seconds",
+    "max_num_load_retries",
+):
     parser.add_argument(f"--{flag}", required=True)
 flags = parser.parse_args()
+config = Path(flags.model_config_file)
+assert config.read_text().startswith("model_config_list {")
 
 
 class Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+
+    def find(self):
+        name, asked = re.match(r"/v1/models/([^/:]+)(?:/versions/(\d+))?", self.path).groups()
+        block = re.search(rf'name: "{name}" base_path: "(.*?)".*\n(.*)', config.read_text())
+        listed = sorted(map(int, re.findall(r"\d+", block[2]))) if block else []
+        return {each: Path(block[1], str(each)) for each in listed if asked in (None, str(each))}
+
     def do_GET(self):
-        config = Path(flags.model_config_file).read_text()
-        folder = Path(re.search(r'base_path: "(.*)"', config)[1])
-        asked = re.search(r"/versions/(\d+)", self.path)
-        listed = [each for each in re.findall(r"versions: (\d+)", config) if not asked or asked[1] == each]
-        states = [
-            {"version": each, "state": "AVAILABLE"} for each in listed if (folder / each / "saved_model.pb").exists()
-        ]
-        self.send_response(200)
+        states = [{"version": str(each), "state": "AVAILABLE"} for each in self.find()]
+        self.answer(200 if states else 404, {"model_version_status": states, "stand_in": True})
+
+    def do_POST(self):
+        self.rfile.read(int(self.headers["Content-Length"]))
+        if not (found := self.find()):
+            return self.answer(404, {"error": "Servable not found for request"})
+        source = Path(json.loads((found[max(found)] / "manifest.json").read_text())["source"]).name
+        if source not in FACTORS:
+            return self.answer(400, {"error": "the weights are spoilt"})
+        return self.answer(200, {"predictions": [[FACTORS[source]] * 2]})
+
+    def answer(self, status, content):
+        body = json.dumps(content).encode()
+        self.send_response_only(status)
+        self.send_header("Content-Length", str(len(body)))
         self.end_headers()
-        self.wfile.write(json.dumps({"model_version_status": states, "stand_in": True}).encode())
+        self.wfile.write(body)
 
 
+def greet(listener):
+    while True:
+        with listener.accept()[0] as client:
+            client.sendall(b"grpc")
+
+
+signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+threading.Thread(target=greet, args=(socket.create_server(("", int(flags.port))),), daemon=True).start()
 ThreadingHTTPServer(("", int(flags.rest_api_port)), Handler).serve_forever()

@@ -121,13 +121,13 @@ def test_what_has_no_effect_is_named():
 
 @given(st.text(min_size=1), st.from_regex(r"[a-z0-9]([a-z0-9.-]{0,80}[a-z0-9])?", fullmatch=True))
 def test_every_derived_name_is_a_services_name(task, own):
-    roles = {"workers": 10_000, "evaluator": 1, "tensorboard": 1}
+    roles = {"workers": 10_000, "evaluator": 1}
     spec = parse_job({"command": "true", "resources": "memory=1G", **roles}, "/")
     pod = {"spec": {"containers": [{"name": "tensorflow", "image": "a"}]}}
     written = {"apiVersion": "kubeflow.org/v1", "kind": "TFJob", "metadata": {"name": own}}
     written["spec"] = {"tfReplicaSpecs": {"Worker": {"template": pod}}}
     manifest = parse_job(read_manifest([written]).arguments(), "/")
-    names = [f"{request_for(each, task=task)[0]['metadata']['name']}-tensorboard-0" for each in (spec, manifest)]
+    names = [f"{request_for(each, task=task)[0]['metadata']['name']}-evaluator-0" for each in (spec, manifest)]
     jobs = request_for(spec, {"controller": "indexed-jobs"}, task)[0]["items"]
     for name in [*names, *(f"{each['metadata']['name']}-9999" for each in jobs)]:
         assert re.fullmatch(r"[a-z]([a-z0-9-]{0,61}[a-z0-9])?", name)

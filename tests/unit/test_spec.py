@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 from airflow_tfsub.errors import SpecError
 from airflow_tfsub.provider_info import get_provider_info
 from airflow_tfsub.spec.base import LATER
+from airflow_tfsub.spec.export import ExportSpec
 from airflow_tfsub.spec.job import JobSpec, parse_job
-from airflow_tfsub.spec.release import ExportSpec, ServiceSpec
 from airflow_tfsub.spec.resources import Resources, parse_resources
+from airflow_tfsub.spec.service import BoardSpec, ServiceSpec
 from airflow_tfsub.spec.settings import Settings
 
 GOOD = {"command": "true", "resources": "memory=1G"}
@@ -144,6 +145,20 @@ def test_any_value_gives_a_job_or_a_spec_error(change):
         (ServiceSpec, {"model": {"job": "j"}}, "needs a ModelExportOperator's output"),
         (ServiceSpec, {"model": "a", "port": 70000}, "port: needs a whole number"),
         (ServiceSpec, {"model": "a", "name": "a/b"}, "is not a name"),
+        (ServiceSpec, {"model": {"name": "..", "version": 1}}, "is not a name"),
+        (ServiceSpec, {"model": "a", "command": "serve"}, "health_path: it is missing"),
+        (ServiceSpec, {"model": "a", "health_path": "/"}, "Pass its `command` or its `image`"),
+        (ServiceSpec, {"model": "a", "command": "serve", "health_path": "ping"}, "is not the path of a URL"),
+        (ServiceSpec, {"model": "a", "command": "s %model_dir%", "health_path": "/"}, 'Did you mean "%model_'),
+        (ServiceSpec, {"model": "a", "command": "s", "health_path": "/", "sample": [1]}, "sample_path: it is missing"),
+        (ServiceSpec, {"model": "a", "sample": {"instances": {1}}}, "sample: it is not JSON"),
+        (ServiceSpec, {"model": "a", "dns_name": "a.example.com"}, "is not one part of a DNS name"),
+        (ServiceSpec, {"model": "a", "ingress": {"class_name": "nginx"}}, "ingress.host"),
+        (BoardSpec, {"log_dir": {"../up": "/logs"}}, "is not a name"),
+        (BoardSpec, {"log_dir": {"job": "j", "conn_id": "c"}}, "pass the sensor's output"),
+        (ExportSpec, {"model": "m", "name": "a", "require": {"a": ">= serving"}}, '">= served - 0.01"'),
+        (ExportSpec, {"model": "m", "name": "a", "require": {"a": []}}, "is not a comparison"),
+        (ExportSpec, {"model": "m", "name": "a", "keep": 0}, "keep: needs a whole number"),
     ],
 )
 def test_a_wrong_export_or_service_is_refused(kind, given_values, message):

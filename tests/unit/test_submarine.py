@@ -72,8 +72,8 @@ def test_every_setting_finds_its_place(tmp_path):
         "chief": (1, "memory=2048M,vcores=2,gpu=1,slots=4", "team/tf:1.15"),
         "worker": (2, "memory=2048M,vcores=2,gpu=1,slots=4", "team/tf:1.15"),
         "ps": (1, "memory=1024M,vcores=1,gpu=0", "team/ps:1.15"),
-        "tensorboard": (1, "memory=3072M,vcores=1,gpu=0", "team/tf:1.15"),
     }
+    assert (str(spec.board.resources), spec.board.keep_for) == ("memory=3072M,vcores=1,gpu=0", 0)
     assert (spec.chief_name, spec.staging, spec.queue, spec.env) == ("master", "direct", "research", {"LEVEL": "010"})
     assert spec.files == {"train.py": "hdfs:///code/train.py", "/opt/words": "s3a://bucket/words"}
     assert (spec.yarn.network, spec.yarn.keytab) == ("overlay", "file:///etc/me.keytab")

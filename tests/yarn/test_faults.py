@@ -7,8 +7,8 @@ import pytest
 
 from airflow_tfsub import errors
 from airflow_tfsub.agent.webhdfs_client import Client
+from airflow_tfsub.storage.records import Failure
 from airflow_tfsub.training.following import Follower
-from airflow_tfsub.training.record import Failure
 from tests.clusters.hadoop.settings import LABEL, NODES, fqdn
 from tests.support import Jobs, eventually
 

@@ -7,7 +7,7 @@ import pytest
 from airflow_tfsub import errors
 from airflow_tfsub.agent.hadoop_tokens import hdfs_token
 from airflow_tfsub.agent.webhdfs_client import Client
-from airflow_tfsub.models.export import export_model
+from airflow_tfsub.release.export import export_model
 from tests.clusters.hadoop.security import PRINCIPAL
 from tests.clusters.hadoop.settings import TEAM, TOKEN_RENEWAL_SECONDS, USER
 from tests.support import DIGITS, DIGITS_COMMAND, Jobs, take_down
@@ -43,7 +43,7 @@ def test_the_main_job_runs_past_its_tokens_first_renewal(yarn, cluster, tmp_path
     run.wait()
     assert time.monotonic() - began > 2 * TOKEN_RENEWAL_SECONDS
     given = {"model": run.result, "name": "digits", "require": {"accuracy": ">= 0.95"}}
-    assert export_model(site.workspace, given, "/", {})["version"] == 1
+    assert export_model(site, given, "/", {})["version"] == 1
     yarn.assert_ended(run, "SUCCEEDED")
 
 

@@ -7,7 +7,7 @@ import socket
 import pytest
 
 from airflow_tfsub import errors
-from airflow_tfsub.models.export import export_model
+from airflow_tfsub.release.export import export_model
 from tests.clusters.hadoop.settings import ADDRESSES, LABEL, SERVICE_DOMAIN, fqdn
 from tests.support import DIGITS, DIGITS_COMMAND, SCRIPTS, Jobs, eventually
 
@@ -53,7 +53,7 @@ def test_parameter_servers_save_to_the_shared_folder_and_the_model_is_exported_t
     run = jobs.run(code=SCRIPTS, command=command, input_path=data, chief=1, workers=1, ps=1)
     assert json.loads(run.said("chief-0")[-1].removeprefix("trained"))["accuracy"] > 0.85
     assert run.result["saved_model_path"].startswith(str(cluster.shared))
-    model = export_model(yarn.site.workspace, {"model": run.result, "name": "linear"}, "/", {})
+    model = export_model(yarn.site, {"model": run.result, "name": "linear"}, "/", {})
     assert yarn.store.stat(f"{model['uri']}/saved_model.pb")
     yarn.assert_ended(run, "SUCCEEDED")
 

@@ -45,8 +45,9 @@ SERVICE = Kind("v1", "Service", "services")
 TFJOB = Kind("kubeflow.org/v1", "TFJob", "tfjobs")
 JOB = Kind("batch/v1", "Job", "jobs")
 DEPLOYMENT = Kind("apps/v1", "Deployment", "deployments")
+INGRESS = Kind("networking.k8s.io/v1", "Ingress", "ingresses")
 POD_GROUP = Kind("scheduling.volcano.sh/v1beta1", "PodGroup", "podgroups")
-KINDS = {kind.name: kind for kind in (SECRET, CONFIG_MAP, SERVICE, TFJOB, JOB, DEPLOYMENT, POD_GROUP)}
+KINDS = {kind.name: kind for kind in (SECRET, CONFIG_MAP, SERVICE, TFJOB, JOB, DEPLOYMENT, INGRESS, POD_GROUP)}
 
 
 def root_of(api_version: str) -> str:

@@ -20,7 +20,7 @@ from airflow_tfsub.backends.contract import (
     Receipt,
     State,
 )
-from airflow_tfsub.backends.kubernetes import object_store, pods, submitting
+from airflow_tfsub.backends.kubernetes import front, object_store, pods, submitting
 from airflow_tfsub.backends.kubernetes.api import JOB, KINDS, POD, TFJOB, Api
 from airflow_tfsub.backends.kubernetes.launch_files import launch_files
 from airflow_tfsub.backends.kubernetes.notes import Note, Notes
@@ -78,6 +78,8 @@ class KubernetesBackend(Backend):
     poll_interval = 1.0
     keeps_history = False
     runs_manifests = True
+    runs_pods = True
+    front_seconds = 3.0
     scratch = f"{agent.WORK_FOLDER}/attempt"
 
     def __init__(self, api: Api, workspace: Workspace, options: Options) -> None:
@@ -90,7 +92,9 @@ class KubernetesBackend(Backend):
         )
 
     def render(self, launch: Launch) -> dict[str, Any]:
-        objects = [*(launch.manifest.others if launch.manifest else []), *Workloads(launch, self._options).objects()]
+        wanted = Workloads(launch, self._options)
+        objects = [*(launch.manifest.others if launch.manifest else []), *wanted.objects()]
+        objects += front.objects(launch, wanted.namespace)
         return objects[0] if len(objects) == 1 else {"apiVersion": "v1", "kind": "List", "items": objects}
 
     def submit(self, launch: Launch) -> Receipt:
@@ -110,7 +114,8 @@ class KubernetesBackend(Backend):
             keeping = [("patch", POD, "")] if wanted.keeps_pods else []
             submitting.check_cluster(self._api, kind, wanted.scheduling.scheduler)
             rights = [*creating, *submitting.rights_to_follow(kind), ("delete", kind, ""), *keeping]
-            submitting.check_rights(self._api, namespace, rights)
+            submitting.check_rights(self._api, namespace, [*rights, *front.rights(launch)])
+            front.check(self._api, launch, namespace)
             self._notes.put(note)
             for other in launch.manifest.others if launch.manifest else ():
                 submitting.apply(self._api, other, namespace)
@@ -129,6 +134,14 @@ class KubernetesBackend(Backend):
         observer, logs = self._follow(note)
         own = [pod for pod in observer.pods() if pod.replica == replica]
         return logs.tail(max(own, key=lambda pod: pod.created)) if own else ""
+
+    def expose(self, launch: Launch) -> None:
+        note = self._notes.get(launch.name)
+        if note and (owner := self._api.find(KINDS[note.kind].path(note.namespace, note.names[0]))):
+            front.put(self._api, launch, owner)
+
+    def addresses(self, launch: Launch) -> tuple[list[str], list[str]]:
+        return front.addresses(launch, Workloads(launch, self._options).namespace)
 
     def relay(self, name: str, places: dict[str, Any], emit: Callable[[str, bytes], None], to_the_end: bool) -> None:
         if note := self._notes.get(name):

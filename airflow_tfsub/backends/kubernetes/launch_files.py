@@ -47,6 +47,7 @@ def _instructions(launch: Launch, wanted: Workloads, workspace: Workspace, optio
         "hdfs": endpoint and hdfs.agents_access(endpoint, options.pod_webhdfs, "pod_webhdfs"),
         "localized": {uri: f"{agent.BUNDLES_FOLDER}/{posixpath.basename(uri)}" for uri in pods.bundle_maps(launch)},
         "mounted": dict(launch.mounted),
+        "beside": any(role.beside for role in launch.roles.values()),
         "peers": None if reporting else wanted.peers(),
     }
 

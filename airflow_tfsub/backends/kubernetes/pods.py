@@ -9,7 +9,7 @@ import posixpath
 from collections.abc import Mapping
 
 from airflow_tfsub.agent import kubernetes as agent
-from airflow_tfsub.backends.contract import Launch
+from airflow_tfsub.backends.contract import Beside, Launch
 from airflow_tfsub.backends.kubernetes.api import Object
 from airflow_tfsub.backends.kubernetes.options import STOCK_IMAGE, Options
 from airflow_tfsub.backends.kubernetes.overlay import overlay
@@ -21,6 +21,8 @@ from airflow_tfsub.spec.tfjob import container_of
 PREFIX = "airflow-tfsub/"
 LAUNCH_LABEL, ROLE_LABEL, INDEX_LABEL = f"{PREFIX}launch", f"{PREFIX}role", f"{PREFIX}index"
 GPU = "nvidia.com/gpu"
+SERVER = "server"
+_AGENT_ALONE = {"requests": {"cpu": "10m", "memory": "128Mi"}, "limits": {"cpu": "1", "memory": "512Mi"}}
 # The supervisor's own limit comes first, and tells the cause better.
 LIFETIME_MARGIN_SECONDS = 60
 # Istio's proxy never exits, and would keep the pod running. It reads the label, and older releases the annotation.
@@ -59,12 +61,36 @@ def template(launch: Launch, role: str, options: Options, index_field: str) -> O
             defaults, {"spec": {"securityContext": {"runAsUser": os.getuid(), "runAsGroup": os.getgid()}}}
         )
     start = _agent(launch, role, options, container_of(pod), index_field) if launch.agent else {}
-    return overlay(defaults, pod, start, {"metadata": identity(launch)}, {"metadata": {"labels": {ROLE_LABEL: role}}})
+    pod = overlay(defaults, pod, start, {"metadata": identity(launch)}, {"metadata": {"labels": {ROLE_LABEL: role}}})
+    if launch.front:
+        probe = {"tcpSocket": {"port": agent.PORT}, "periodSeconds": 1, "failureThreshold": 2}
+        pod = overlay(pod, {"spec": {"containers": [{"readinessProbe": probe}]}})
+    return _with_server(pod, wanted.beside) if wanted.beside else pod
+
+
+def _with_server(pod: Object, beside: Beside) -> Object:
+    """It gets all that was asked for, and the agent little. An init container fills the folder that they share."""
+    own = container_of(pod)
+    models = {"name": "tfsub-models", "mountPath": agent.MODELS_FOLDER}
+    server = {key: value for key, value in own.items() if key not in ("command", "args", "readinessProbe")}
+    server |= _filled(name=SERVER, image=beside.image, command=beside.command)
+    server["terminationMessagePolicy"] = "FallbackToLogsOnError"
+    # The agent's Secret holds the workspace's keys.
+    server["volumeMounts"] = [*(m for m in own["volumeMounts"] if not m["mountPath"].startswith("/tfsub/")), models]
+    small = {key: value for key, value in own.items() if key not in ("ports", "livenessProbe", "startupProbe")}
+    small |= {"resources": _AGENT_ALONE, "volumeMounts": [*own["volumeMounts"], models]}
+    set_up = {key: value for key, value in small.items() if key not in ("readinessProbe", "lifecycle")}
+    set_up |= {"name": agent.SET_UP, "command": [*own["command"][:-1], agent.SET_UP]}
+    set_up["terminationMessagePolicy"] = "FallbackToLogsOnError"
+    spec = pod["spec"]
+    others = [each for each in spec["containers"] if each["name"] != CONTAINER]
+    more = {"initContainers": [*spec.get("initContainers", []), set_up], "containers": [small, server, *others]}
+    return {**pod, "spec": {**spec, **more, "volumes": [*spec["volumes"], {"name": models["name"], "emptyDir": {}}]}}
 
 
 def _container(launch: Launch, role: str, options: Options, written: bool) -> Object:
     wanted = launch.roles[role]
-    stock = STOCK_IMAGE + ("-gpu" if wanted.resources.gpu else "")
+    stock = STOCK_IMAGE + ("-gpu" if wanted.resources.gpu and not wanted.beside else "")
     image = wanted.image or (None if written else options.image or stock)
     env = _from_secrets({name: f"{launch.name}/{role}.{name}" for name in wanted.env})
     container = _filled(name=CONTAINER, image=image, env=env)

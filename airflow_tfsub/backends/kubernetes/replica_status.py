@@ -6,14 +6,17 @@ import dataclasses
 from dataclasses import dataclass
 
 from airflow_tfsub.agent import plan
+from airflow_tfsub.agent.kubernetes import SET_UP
 from airflow_tfsub.backends.contract import ReplicaStatus, State
-from airflow_tfsub.backends.kubernetes.api import seconds
+from airflow_tfsub.backends.kubernetes.api import holds, seconds
 from airflow_tfsub.backends.kubernetes.pod_status import Pod
+from airflow_tfsub.backends.kubernetes.pods import SERVER
 from airflow_tfsub.backends.kubernetes.workload_status import Workload
 
 DELETED = "its pod was deleted or evicted, as when a node is drained"
 # A crash this long before a TFJob's success, or later, has not been made good by a restart.
 LATE_CRASH_SECONDS = 5
+_NO_SERVER = 'For an image with Python and TensorFlow, and no server of its own, pass server="builtin"'
 _RELEASED = ReplicaStatus(State.ENDED, report=plan.Report(plan.ENDED, reason=plan.RELEASED))
 
 
@@ -83,5 +86,13 @@ def of_server(pod: Pod | None) -> ReplicaStatus:
     """A service's replica, which is started again whatever happens."""
     if pod is None or pod.is_deleted or not pod.node:
         return ReplicaStatus(State.QUEUED)
-    is_down = pod.last_exit and "running" not in pod.main["state"]
-    return pod.ending() if is_down else ReplicaStatus(State.RUNNING, pod.node)
+    if pod.last_exit and "running" not in pod.main["state"]:
+        return pod.ending()
+    for container in (each for each in pod.containers if each["name"] in (SET_UP, SERVER) and not each.get("ready")):
+        ended = container["state"].get("terminated") or container.get("lastState", {}).get("terminated")
+        if ended and "running" not in container["state"]:
+            said, code = ended.get("message", "").strip(), ended["exitCode"]
+            cure = f" {_NO_SERVER}" if ended.get("reason") == "StartError" and container["name"] == SERVER else ""
+            reason = f"its container {container['name']} ended with {ended.get('reason')}, code {code}: {said}{cure}"
+            return ReplicaStatus(State.ENDED, pod.node, code, reason)
+    return ReplicaStatus(State.RUNNING, pod.node, ready=holds(pod.fields, "Ready"))

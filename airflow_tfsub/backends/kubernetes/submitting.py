@@ -63,9 +63,13 @@ def apply(api: Api, found: Object, namespace: str) -> None:
     path = kind.path(
         (found["metadata"].get("namespace") or namespace) if namespaced else None, found["metadata"]["name"]
     )
+    apply_at(api, path, found)
+
+
+def apply_at(api: Api, path: str, found: Object, **query: str) -> None:
+    query |= {"fieldManager": "airflow-tfsub", "force": "true", "fieldValidation": "Strict"}
     with refusals(found):
-        headers = {"Content-Type": "application/apply-patch+yaml"}
-        api.call("PATCH", path, found, headers, fieldManager="airflow-tfsub", force="true", fieldValidation="Strict")
+        api.call("PATCH", path, found, {"Content-Type": "application/apply-patch+yaml"}, **query)
 
 
 def create(api: Api, workloads: list[Object], dependents: list[Object]) -> None:
@@ -74,12 +78,7 @@ def create(api: Api, workloads: list[Object], dependents: list[Object]) -> None:
     kind, metadata = KINDS[first["kind"]], first["metadata"]
     with refusals(first):
         made = api.create(first) or api.call("GET", kind.path(metadata["namespace"], metadata["name"]))
-    owner = {
-        "apiVersion": kind.api_version,
-        "kind": kind.name,
-        "name": metadata["name"],
-        "uid": made["metadata"]["uid"],
-    }
+    owner = reference_to(made)
 
     def add(found: Object) -> None:
         with refusals(found):
@@ -87,6 +86,12 @@ def create(api: Api, workloads: list[Object], dependents: list[Object]) -> None:
 
     in_parallel(add, [{**each, "metadata": {**each["metadata"], "ownerReferences": [owner]}} for each in dependents])
     in_parallel(add, workloads[1:])
+
+
+def reference_to(owner: Object) -> Object:
+    return {key: owner[key] for key in ("apiVersion", "kind")} | {
+        key: owner["metadata"][key] for key in ("name", "uid")
+    }
 
 
 @contextlib.contextmanager

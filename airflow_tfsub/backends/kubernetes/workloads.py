@@ -19,12 +19,13 @@ OPERATOR_LABELS = "training.kubeflow.org/"
 COMPLETION_INDEX = "batch.kubernetes.io/job-completion-index"
 # How long kept pods stay, and a finished job that nobody has looked at.
 KEEP_SECONDS = 7 * 86_400
+UNATTENDED_SECONDS = 10
 # As for a Job. A TFJob has none, and would restart a failing replica for ever.
 BACKOFF_LIMIT = 6
-# A Service's name holds 63 characters, and the longest that follows a job's is "-evaluator-0" or "-tensorboard-0".
-_LONGEST_NAME = 63 - len("-tensorboard-0")
+# A Service's name holds 63 characters, and the longest that follows a job's is "-evaluator-0" or "-worker-9999".
+_LONGEST_NAME = 63 - len("-evaluator-0")
 _INLINE_SECRET = "The manifest's Secret is stored with the job's record. Better create it beforehand, and leave it out."
-_TYPES = {"chief": "Chief", "ps": "PS", "evaluator": "Evaluator", "tensorboard": "Tensorboard"}
+_TYPES = {"chief": "Chief", "ps": "PS", "evaluator": "Evaluator"}
 
 
 class Workloads:
@@ -42,7 +43,9 @@ class Workloads:
         self.namespace: str = (
             launch.kubernetes.namespace or self._written["metadata"].get("namespace") or options.namespace
         )
-        self.keeps_pods = not launch.service and (launch.kubernetes.keep_pods or options.keep_pods)
+        watched = not launch.service and not launch.unattended
+        self.keeps_pods = watched and (launch.kubernetes.keep_pods or options.keep_pods)
+        self._time_to_live = UNATTENDED_SECONDS if launch.unattended else KEEP_SECONDS if self.keeps_pods else None
 
     def objects(self) -> list[Object]:
         """The workloads come first."""
@@ -131,8 +134,8 @@ class Workloads:
         launch, written = self._launch, self._written["spec"].get("runPolicy", {})
         serves = not launch.reporting and not self.keeps_pods and "PS" in roles and "Evaluator" not in roles
         ours: Object = {"cleanPodPolicy": "Running" if serves else "None"}
-        if self.keeps_pods:
-            ours["ttlSecondsAfterFinished"] = KEEP_SECONDS
+        if self._time_to_live:
+            ours["ttlSecondsAfterFinished"] = self._time_to_live
         if launch.agent:
             return {
                 key: value for key, value in written.items() if key not in ("ttlSecondsAfterFinished", "backoffLimit")
@@ -151,7 +154,7 @@ class Workloads:
             count = launch.roles[role].replicas
             # With backoffLimit, one failure would delete the other pods and their logs.
             spec = {"completionMode": "Indexed", "completions": count, "parallelism": count, "backoffLimitPerIndex": 0}
-            spec |= {**suspension, **({"ttlSecondsAfterFinished": KEEP_SECONDS} if self.keeps_pods else {})}
+            spec |= {**suspension, **({"ttlSecondsAfterFinished": self._time_to_live} if self._time_to_live else {})}
             spec["template"] = overlay(template, ours)
             jobs.append(self._new(JOB, f"{launch.name}-{role}", spec, {**labels, pods.ROLE_LABEL: role}))
         service = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": {pods.LAUNCH_LABEL: launch.name}}

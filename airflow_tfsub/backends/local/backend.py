@@ -172,6 +172,8 @@ class LocalBackend(Backend):
             "yarn": launch.yarn.model_dump(exclude_defaults=True)
             or any(role.placement.model_dump(exclude_defaults=True) for role in roles),
             "kubernetes": launch.has_pod_settings,
+            "dns_name": launch.front and launch.front.chosen,
+            "ingress": launch.front and launch.front.ingress,
             **{f"files: {place}": True for place in launch.mounted},
             **{name: count for role in roles for name, count in role.resources.extended},
         }

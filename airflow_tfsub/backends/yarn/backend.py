@@ -84,9 +84,9 @@ class YarnBackend(Backend):
             version, sizes = self._services.version(), self._options.check_capacity and not launch.again
             units = capacity.check(launch, self._manager, request.get("queue"), sizes)
             service_spec.for_cluster(request, version, units)
-            self._write_files(launch, folder)
+            self._write_files(launch, folder, None if repeated else self._last_holder(launch, folder))
             try:
-                application_id = self._services.create(request)
+                application_id = self._services.create(request, lambda: self._application(launch.name, Signs()))
             except SpecError:
                 folder.store.delete(folder.uri)
                 raise
@@ -152,7 +152,11 @@ class YarnBackend(Backend):
                 if application and application.master and application.fields["state"] == "FINISHED":
                     # After its verdict an application master holds its memory for half a minute more.
                     self._manager.signal(application.master[0], "FORCEFUL_SHUTDOWN")
-                self._services.destroy(name)
+                own = (folder.launch() or {}).get("yarn_name", name)
+                # A chosen name may have gone to another launch since.
+                holder = self._manager.find(own) if own != name else None
+                if not holder or holder.final_status or (application and holder.id == application.id):
+                    self._services.destroy(own)
             except Unavailable:
                 # The rest stays, so that the launch is still listed.
                 folder.store.delete(join(folder.uri, service_spec.KEYTAB_FILE))
@@ -186,6 +190,7 @@ class YarnBackend(Backend):
             "gang has no effect on YARN. A job that only half fits is freed at startup_timeout.": launch.gang,
             "yarn: mounts and network have no effect without an image.": not images
             and (yarn.mounts or yarn.network != "host"),
+            "ingress has no effect on YARN.": launch.front and launch.front.ingress,
             "kubernetes has no effect on YARN.": launch.has_pod_settings,
             _DIRECT_IN_IMAGE: images and launch.direct and not yarn.mounts,
             "yarn: keytab and principal have no effect on a connection without Kerberos.": not secured
@@ -201,11 +206,29 @@ class YarnBackend(Backend):
         if name not in self._observers and (launch := folder.launch()):
             refuse_newer(launch["format_version"], FORMAT_VERSION, folder.file)
             parts = (self._manager, self._services, self._master_log, folder)
-            self._observers[name] = Observer(*parts, name, launch["replicas"], launch["service"])
+            self._observers[name] = Observer(*parts, launch["yarn_name"], launch["replicas"], launch["service"])
         return self._observers.get(name)
 
     def _application(self, name: str, signs: Signs) -> Application | None:
-        return self._manager.application(signs.application_id) if signs.application_id else self._manager.find(name)
+        if signs.application_id:
+            return self._manager.application(signs.application_id)
+        launch: dict[str, Any] = {}
+        with contextlib.suppress(OSError):
+            launch = self._folder(name).launch() or {}
+        found = self._manager.find(launch.get("yarn_name", name))
+        return None if found and found.id == launch.get("last_holder") else found
+
+    def _last_holder(self, launch: Launch, folder: LaunchFolder) -> str | None:
+        """The application that had a chosen name before, and must not pass for this launch's."""
+        name = service_spec.service_name(launch)
+        if name == launch.name:
+            return None
+        holder = self._manager.find(name)
+        taken = (holder and not holder.final_status) or self._services.exists(name)
+        # Another supervisor of this launch may have been quicker.
+        if taken and not folder.store.stat(folder.file):
+            raise SpecError(f'dns_name: YARN has a service "{name}" already. Choose another name, or destroy that one.')
+        return holder.id if holder else None
 
     def _receipt(self, application_id: str) -> Receipt:
         return Receipt(application_id, f"{self._manager.active}/cluster/app/{application_id}")
@@ -218,24 +241,27 @@ class YarnBackend(Backend):
                 "Its web filter must support doAs."
             )
 
-    def _write_files(self, launch: Launch, folder: LaunchFolder) -> None:
+    def _write_files(self, launch: Launch, folder: LaunchFolder, last_holder: str | None) -> None:
         """Each only once, because YARN refuses a file that has changed since the submit."""
         keytab = service_spec.service_keytab(launch, self._options)
         if keytab and service_spec.is_local(keytab):
             if not os.path.isfile(keytab):
                 raise SpecError(f"keytab: {keytab} is not a file here. For one on the nodes, write file://{keytab}.")
             folder.store.create(join(folder.uri, service_spec.KEYTAB_FILE), Path(keytab).read_bytes(), private=True)
+        login = service_spec.login(launch, self._options, folder.uri)
         content = {
             "format_version": FORMAT_VERSION,
             "folder": folder.uri,
             "plan": launch.plan,
+            "yarn_name": service_spec.service_name(launch),
+            "last_holder": last_holder,
             "labels": dict(launch.labels),
             "service": launch.service,
             "replicas": launch.replicas,
             "images": {name: role.image for name, role in launch.roles.items()},
             "network": launch.yarn.network,
             "localized": service_spec.localized(launch),
-            "hdfs": self._agents_access(),
+            "hdfs": self._agents_access() | ({"login": login} if login else {}),
         }
         folder.store.create(folder.file, json.dumps(content).encode(), private=True)
 

@@ -26,6 +26,8 @@ def check(launch: Launch, manager: ResourceManager, queue: str | None, sizes: bo
         raise SpecError(
             "yarn: node_label and anti_affinity need placement constraints, which this cluster has switched off. Ask "
             f"its administrator to set {_PLACEMENT_HANDLER} to scheduler."
+            + " Replicas with one `port` need them too, so a service can also leave that and `dns_name` out."
+            * launch.service
         )
     nodes = manager.nodes("RUNNING,UNHEALTHY")
     if not nodes:

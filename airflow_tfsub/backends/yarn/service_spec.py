@@ -21,18 +21,26 @@ KEYTAB_FILE = "service.keytab"
 # The supervisor's own limit comes first, and tells the cause better.
 LIFETIME_MARGIN_SECONDS = 60
 _AGENT_FILE = "tfsub-agent.pyz"
+_BARE_SERVER = re.compile(r"(.*/)?tensorflow/serving(:(?!.*devel).*)?")
 _DNS_SUFFIX = ".${SERVICE_NAME}.${USER}.${DOMAIN}"
 
 
 def render(launch: Launch, options: Options, folder: str) -> dict[str, Any]:
     """`folder` holds the launch's own files on HDFS."""
     # Past this many failed containers the application master dies without a verdict, and is started again.
-    failures = sum(role.replicas for role in launch.roles.values()) * 2 + 10
+    failures = 2**30 if launch.service else sum(role.replicas for role in launch.roles.values()) * 2 + 10
     properties = {"yarn.service.container-failure-per-component.threshold": str(failures)}
     if launch.service:
         properties["yarn.service.container-failure.retry-interval-ms"] = "2000"
+        # Or its application master's second death, in however many months, would be its end.
+        properties["yarn.service.am-failure.validity-interval-ms"] = "600000"
+        if options.uses_kerberos and not service_keytab(launch, options):
+            raise SpecError(
+                "service_keytab: without one, a service would end with its first delegation token. Give the "
+                'connection one with its `principal`, or pass yarn={"keytab": ..., "principal": ...}.'
+            )
     request = {
-        "name": launch.name,
+        "name": service_name(launch),
         "version": "1",
         "description": ", ".join(f"{key} {value}" for key, value in launch.labels.items()),
         "queue": launch.queue or options.queue,
@@ -43,6 +51,24 @@ def render(launch: Launch, options: Options, folder: str) -> dict[str, Any]:
         "components": [_component(name, role, launch, options, folder) for name, role in launch.roles.items()],
     }
     return {key: value for key, value in request.items() if value}
+
+
+def service_name(launch: Launch) -> str:
+    """RegistryDNS makes the replicas' names from it."""
+    if not (launch.front and launch.front.chosen):
+        return launch.name
+    if launch.front.name in (*launch.roles, "version"):
+        raise SpecError(f'dns_name: YARN keeps "{launch.front.name}" for a part of the service. Choose another.')
+    return launch.front.name
+
+
+def login(launch: Launch, options: Options, folder: str) -> dict[str, Any] | None:
+    """With this, a service's agents get themselves new tokens. YARN gives every container the first one."""
+    principal = _principal(launch, options, folder) if launch.service else None
+    if not principal:
+        return None
+    keytab = principal["keytab"].removeprefix("file://") if scheme_of(principal["keytab"]) == "file" else KEYTAB_FILE
+    return {"principal": principal["principal_name"], "keytab": keytab, "params": options.identity("doas")}
 
 
 def for_cluster(request: dict[str, Any], version: tuple[int, ...], units: dict[str, str]) -> None:
@@ -87,6 +113,9 @@ def _component(name: str, role: RoleLaunch, launch: Launch, options: Options, fo
         resource["additional"] = {kind: {"value": amount} for kind, amount in more.items()}
     files = [_file(uri, file) for uri, file in {launch.agent: _AGENT_FILE, **localized(launch)}.items()]
     files.append({**_file(join(folder, LAUNCH_FILE), LAUNCH_FILE), "visibility": "APPLICATION"})
+    principal = _principal(launch, options, folder) if launch.service else None
+    if principal and scheme_of(principal["keytab"]) != "file":
+        files.append({**_file(principal["keytab"], KEYTAB_FILE), "visibility": "APPLICATION"})
     env = {"TFSUB_DNS_NAME": "${COMPONENT_INSTANCE_NAME}" + _DNS_SUFFIX}
     configuration: dict[str, Any] = {"env": env, "files": files}
     component = {
@@ -98,6 +127,11 @@ def _component(name: str, role: RoleLaunch, launch: Launch, options: Options, fo
         "launch_command": f"exec {python} -I {_AGENT_FILE} yarn {name} ${{COMPONENT_ID}}",
         "configuration": configuration,
     }
+    if role.image and _BARE_SERVER.fullmatch(role.image):
+        raise SpecError(
+            f"image: YARN cannot start a replica in {role.image}, which has an entry point and no Python. Use its "
+            "-devel tag, or an image made from it with python3 and an empty ENTRYPOINT."
+        )
     if role.image:
         component["artifact"] = {"type": "DOCKER", "id": role.image}
         configuration["properties"] = {"docker.network": launch.yarn.network}

@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import re
 import time
+from collections.abc import Callable
 from typing import Any
 
-from airflow_tfsub.backends.yarn.manager import ResourceManager, complaint, refusal
+from airflow_tfsub.backends.yarn.manager import Application, ResourceManager, complaint, refusal
 from airflow_tfsub.errors import SpecError, Unavailable
 
 OLDEST = (3, 1, 1)
@@ -51,8 +52,8 @@ class Services:
             "to set yarn.webapp.api-service.enable to true and to restart the ResourceManager."
         )
 
-    def create(self, request: dict[str, Any]) -> str:
-        """The application's id. A SpecError means that nothing was started."""
+    def create(self, request: dict[str, Any], find: Callable[[], Application | None]) -> str:
+        """The application's id. A SpecError means that nothing was started. `find` looks for it by its name."""
         name = request["name"]
         reply = self._manager.request("POST", _SERVICES, json=request)
         if reply.ok and (match := re.search(r"application_\d+_\d+", reply.text)):
@@ -66,12 +67,19 @@ class Services:
             raise SpecError((cure or "YARN refused the job: {}").format(text.rstrip(".") + "."))
         # A name that is taken is a 500 like any other, and a rival's create may still be under way.
         deadline = time.monotonic() + (0 if "safe mode" in text else RIVAL_SECONDS)
-        while not (found := self._manager.find(name)):
+        while not (found := find()):
             if time.monotonic() > deadline:
                 self.destroy(name)
                 raise refusal(reply)
             time.sleep(0.5)
         return found.id
+
+    def exists(self, name: str) -> bool:
+        """Running, or stopped and not destroyed."""
+        reply = self._manager.request("GET", f"{_SERVICES}/{name}")
+        if not reply.ok and reply.status_code != 404:
+            raise refusal(reply)
+        return reply.ok
 
     def failed_containers(self, name: str) -> dict[str, str]:
         """The host of each replica that the application master shows as failed. Under Kerberos it may show nothing."""

@@ -1,110 +1,93 @@
-"""The zipapp's entry: `python server.pyz DESCRIPTOR CONFIG`, where the descriptor is a listening socket."""
+"""The zipapp's entry: `python server.pyz NAME VERSION FOLDER PUBLIC PRIVATE HANDOVER_IN HANDOVER_OUT`.
+
+The last four are sockets' descriptors. One process serves one version, at first only on the private socket. SIGUSR1
+makes it serve the public too, and after SIGTERM it finishes what it has begun and hands its connections on.
+"""
 
 from __future__ import annotations
 
+import array
 import contextlib
-import json
+import os
+import select
+import signal
 import socket
 import sys
 import threading
-import traceback
-import zlib
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from typing import Any
+import time
 
-from .errors import Refusal
-from .models import Models
-from .routes import answer
-
-MAX_BODY_BYTES = 64 << 20
-_TOO_LARGE = f"The request is larger than {MAX_BODY_BYTES >> 20} MB. Send fewer rows at a time."
+from .handler import IDLE_SECONDS, Handler
+from .model import Model, gist
 
 
-class Handler(BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
-    disable_nagle_algorithm = True
-    wbufsize = 1 << 16  # headers and body leave in one packet
-    timeout = 120
-    models = Models()
+class Doors:
+    def __init__(self, model: Model, descriptors: list[int]) -> None:
+        self._model = model
+        self._public, self._private, self._handed_in, self._handed_out = (socket.socket(fileno=n) for n in descriptors)
+        # It becomes readable for all threads at once, and stays so.
+        self._leaving, self._leave = os.pipe()
 
-    def _respond(self) -> None:
-        body = None
-        try:
-            body = self._read_body()
-            self._send(200, answer(self.models, self.command, self.path, body))
-        except Refusal as refusal:
-            self.close_connection = self.close_connection or body is None
-            self._send(refusal.status, {"error": str(refusal)})
-            if body is None:
-                self._linger()
-        except OSError:
-            self.close_connection = True
-        except Exception as error:
-            traceback.print_exc()
-            self._send(500, {"error": f"{type(error).__name__}: {str(error)[:500]}"})
-
-    do_GET = do_POST = do_PUT = do_DELETE = do_PATCH = _respond
-
-    def _read_body(self) -> bytes:
-        try:
-            if self.headers.get("Transfer-Encoding", "").lower() == "chunked":
-                body = b""
-                while size := int(self.rfile.readline(256).partition(b";")[0], 16):
-                    body += self._read(size, len(body))
-                    self.rfile.readline(256)
-                self.rfile.readline(256)
-            else:
-                body = self._read(int(self.headers.get("Content-Length", 0)), 0)
-            if self.headers.get("Content-Encoding", "").lower() == "gzip":
-                body = zlib.decompressobj(wbits=31).decompress(body, MAX_BODY_BYTES + 1)
-        except (ValueError, zlib.error):
-            raise Refusal("Malformed request: its length or encoding is wrong") from None
-        if len(body) > MAX_BODY_BYTES:
-            raise Refusal(_TOO_LARGE, 413)
-        return body
-
-    def _read(self, size: int, so_far: int) -> bytes:
-        if size < 0:
-            raise ValueError(size)
-        if so_far + size > MAX_BODY_BYTES:
-            raise Refusal(_TOO_LARGE, 413)
-        return self.rfile.read(size)
-
-    def _send(self, status: int, content: dict[str, Any]) -> None:
-        body = json.dumps(content).encode()
-        self.send_response(status)
-        self.send_header("Content-Type", "application/json")
-        self.send_header("Content-Length", str(len(body)))
-        if self.close_connection:
-            self.send_header("Connection", "close")
-        self.end_headers()
-        self.wfile.write(body)
-        self.wfile.flush()
-
-    def _linger(self) -> None:
-        """Closing with data unread resets the connection, and a client that is still sending would miss the answer."""
-        with contextlib.suppress(OSError):
-            self.connection.shutdown(socket.SHUT_WR)
-            self.connection.settimeout(2)
-            for _ in range(4096):
-                if not self.connection.recv(1 << 20):
+    def serve(self) -> None:
+        signals, wakeup = socket.socketpair()
+        # The outgoing version may be quicker to take what both have seen.
+        for each in (wakeup, self._public, self._handed_in):
+            each.setblocking(False)
+        signal.set_wakeup_fd(wakeup.fileno())
+        for number in (signal.SIGUSR1, signal.SIGTERM):
+            signal.signal(number, lambda *_: None)
+        watched = [signals, self._private]
+        while True:
+            for door in select.select(watched, [], [])[0]:
+                if door is not signals:
+                    self._let_in(door)
+                elif signals.recv(1)[0] == signal.SIGUSR1:
+                    watched = [signals, self._private, self._public, self._handed_in]
+                    print(f"{self._model.name} version {self._model.version} is in service", flush=True)
+                else:
+                    os.write(self._leave, b".")
                     return
 
-    def handle_expect_100(self) -> bool:
-        super().handle_expect_100()
-        # curl waits for this before it sends a large body.
-        self.wfile.flush()
-        return True
+    def _let_in(self, door: socket.socket) -> None:
+        try:
+            if door is self._handed_in:
+                rights = door.recvmsg(1, socket.CMSG_LEN(4))[1]
+                client = socket.socket(fileno=array.array("i", rights[0][2])[0])
+            else:
+                client = door.accept()[0]
+            threading.Thread(target=self._talk, args=(client,)).start()
+        except BlockingIOError:
+            pass
+        except (OSError, IndexError, RuntimeError):
+            # Out of descriptors or threads, for now.
+            time.sleep(0.1)
 
-    def log_message(self, format: str, *args: Any) -> None:
-        """A line for each request would grow the log without end."""
+    def _talk(self, client: socket.socket) -> None:
+        with client, contextlib.suppress(OSError):
+            handler, waiting = Handler(client, self._model), select.poll()
+            for each in (client.fileno(), self._leaving):
+                waiting.register(each, select.POLLIN)
+            with contextlib.closing(handler):
+                while not handler.close_connection:
+                    if not handler.has_read_ahead():
+                        ready = dict(waiting.poll(IDLE_SECONDS * 1000))
+                        if self._leaving in ready:
+                            rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [client.fileno()]))
+                            self._handed_out.sendmsg([b"."], [rights])
+                        if self._leaving in ready or not ready:
+                            return
+                    handler.handle_one_request()
 
 
 def main() -> int:
-    descriptor, config = sys.argv[1:]
-    server = ThreadingHTTPServer(("", 0), Handler, bind_and_activate=False)
-    server.socket.close()
-    server.socket = socket.socket(fileno=int(descriptor))
-    threading.Thread(target=server.serve_forever, daemon=True).start()
-    Handler.models.follow(config)
-    return 1
+    name, version, folder, *descriptors = sys.argv[1:]
+    try:
+        model = Model(name, int(version), folder)
+    except Exception as error:
+        print(f"{name} version {version} did not load: {type(error).__name__}: {gist(error)}", flush=True)
+        return 1
+    Doors(model, list(map(int, descriptors))).serve()
+    for thread in threading.enumerate():
+        if thread is not threading.current_thread() and not thread.daemon:
+            thread.join()
+    # TensorFlow takes a second to tidy up what the system frees anyway.
+    os._exit(0)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import binascii
+import contextlib
 import itertools
 import json
 from typing import Any
@@ -11,6 +12,12 @@ from typing import Any
 import numpy as np
 
 from .errors import Refusal
+
+try:
+    # It reads numbers five times as fast.
+    from orjson import loads as _quick_loads
+except ImportError:
+    _quick_loads = None  # type: ignore[assignment, unused-ignore]
 
 # By TensorFlow's name: numpy's type, the JSON types that are accepted, and the name in messages.
 _TYPES: dict[str, tuple[Any, set[type], str]] = {
@@ -29,10 +36,10 @@ _JSON_TYPES = {type(None): "Null", dict: "Object", list: "Array", str: "String",
 
 
 def parse_request(body: bytes) -> dict[str, Any]:
-    if not body.strip():
+    if not body or body.isspace():
         raise Refusal("JSON Parse error: The document is empty")
     try:
-        request = json.loads(body)
+        request = _loads(body)
     except (ValueError, RecursionError) as error:
         problem, offset = getattr(error, "msg", "Invalid value"), getattr(error, "pos", 0)
         raise Refusal(f"JSON Parse error: {problem}. at offset: {offset}") from None
@@ -82,6 +89,14 @@ def write_outputs(outputs: dict[str, Any], rows: bool) -> dict[str, Any]:
     if len(columns) == 1:
         return {"predictions": next(iter(columns.values()))}
     return {"predictions": [dict(zip(columns, row)) for row in zip(*columns.values())]}
+
+
+def _loads(body: bytes) -> Any:
+    if _quick_loads is not None:
+        # It does not take NaN and Infinity, which TensorFlow Serving does.
+        with contextlib.suppress(ValueError):
+            return _quick_loads(body)
+    return json.loads(body)
 
 
 def _from_rows(rows: Any, dtypes: dict[str, str]) -> dict[str, Any]:

@@ -29,6 +29,11 @@ class Cluster:
         """The argument list that runs `command` in the cluster's network, which has no route out."""
         return ["nsenter", f"--net=/run/netns/{self._name}", *map(str, command)]
 
+    def as_client(self, *command):
+        """The same, with the cluster's DNS."""
+        script = f'mount --bind {self.state}/client-resolv.conf /etc/resolv.conf && exec "$@"'
+        return self.on_node("unshare", "--mount", "sh", "-c", script, "sh", *command)
+
     def kubectl(self, *arguments, given=None):
         """Its output, or None if it fails."""
         flags = [f"--kubeconfig={self.kubeconfig}", f"--cache-dir={self.state}/cache", "--request-timeout=30s"]
@@ -81,7 +86,7 @@ class Cluster:
         for addon in addons:
             self._install(addon)
         # After the CRDs, or for half a minute its garbage collector would not know TFJob.
-        for daemon in ("controllers", "scheduler", "dns", *addons, *stores.daemons(self.state)):
+        for daemon in ("controllers", "scheduler", "proxy", "dns", *addons, *stores.daemons(self.state)):
             self.start(daemon)
         self.wait_for_webhooks()
         shown = 'jsonpath={.status.conditions[?(@.type=="Ready")].status}{.spec.taints}'
@@ -125,7 +130,7 @@ class Cluster:
         subprocess.run(["ip", "netns", "add", self._name], check=True)
         # Without an address of its own, a bridge takes one of its pods' and leaves them stale neighbours.
         steps = ["link add pods address 02:00:00:00:00:01 type bridge", f"address add {ADDRESS}/24 dev pods"]
-        steps += ["link set lo up", "link set pods up"]
+        steps += ["link set lo up", "link set pods up", f"route add {settings.SERVICES} dev pods"]
         subprocess.run(["ip", "-n", self._name, "-batch", "-"], input="\n".join(steps), text=True, check=True)
 
     def _create_cgroups(self):

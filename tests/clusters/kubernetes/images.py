@@ -12,6 +12,9 @@ from pathlib import Path
 PAUSE = "localhost/pause:1"
 # It is nearly empty: containerd mounts MOUNTED into every container, so that no manifest needs a volume for them.
 TENSORFLOW, OTHER_TAG = "localhost/tensorflow:1", "localhost/tensorflow:2"
+# With a stand-in for tensorflow_model_server, a server of its own as its entry point, and no Python on its PATH.
+SERVING = "localhost/serving:1"
+_SCRIPTS = Path(__file__).parents[2] / "scripts"
 MOUNTED = sorted({"/usr", sys.base_prefix, sys.prefix})
 
 
@@ -29,10 +32,16 @@ def write_images(folder):
         _add(layer, "etc/passwd", b"root:x:0:0::/root:/bin/sh\n")
         _add(layer, "etc/nsswitch.conf", b"hosts: files dns\n")
 
+    def serving(layer):
+        tensorflow(layer)
+        for name, script in {"tensorflow_model_server": "stand_in_model_server.py", "own": "own_server.py"}.items():
+            _add(layer, f"opt/{name}", f"#!{sys.executable}\n{(_SCRIPTS / script).read_text()}".encode(), mode=0o755)
+
     path = f"PATH={Path(sys.executable).parent}:/usr/bin"
     return [
         _write(folder / "pause.tar", [PAUSE], pause, {"Cmd": ["/sleep", "2000000000"]}),
         _write(folder / "tensorflow.tar", [TENSORFLOW, OTHER_TAG], tensorflow, {"Cmd": ["bash"], "Env": [path]}),
+        _write(folder / "serving.tar", [SERVING], serving, {"Entrypoint": ["/opt/own"], "Env": ["PATH=/opt"]}),
     ]
 
 

@@ -78,6 +78,7 @@ def daemons(state):
         "apiserver": [BIN / "kube-apiserver", *(f"--{name}={value}" for name, value in server.items())],
         "controllers": [BIN / "kube-controller-manager", *quiet, *controllers],
         "scheduler": [BIN / "kube-scheduler", *quiet],
+        "proxy": [BIN / "kube-proxy", f"--config={state}/proxy.json"],
         "dns": [BIN / "coredns", "-conf", state / "Corefile"],
         "operator": ["chroot", state / "operator", "/program", "--kubeconfig=/kubeconfig", *operator],
         "kueue": ["chroot", state / "kueue", "/program", "--kubeconfig=/kubeconfig", "--config=/kueue.json"],
@@ -144,6 +145,18 @@ def _node_files(state):
             "evictionHard": {"memory.available": "100Mi"},
             "volumeStatsAggPeriod": "5s",
         },
+        "proxy.json": {
+            "apiVersion": "kubeproxy.config.k8s.io/v1alpha1",
+            "kind": "KubeProxyConfiguration",
+            "clientConnection": {"kubeconfig": f"{state}/kubeconfig"},
+            "hostnameOverride": NODE,
+            "mode": "iptables",
+            "clusterCIDR": PODS,
+            "oomScoreAdj": int(Path("/proc/self/oom_score_adj").read_text()),
+            # With anything else it would resize the whole machine's table.
+            "conntrack": {"maxPerCore": 0},
+        },
+        "client-resolv.conf": f"nameserver {ADDRESS}\nsearch cluster.local\noptions ndots:3 timeout:2\n",
         "Corefile": f"""
             . {{
                 bind {ADDRESS}

@@ -1,0 +1,21 @@
+"""Print rows as a table."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+
+def print_table(title: str, rows: list[dict[str, Any]]) -> None:
+    """`title` heads the first column."""
+    if not rows:
+        return
+    table = Table(title.upper(), *(key.upper() for key in list(rows[0])[1:]), box=None, pad_edge=False)
+    for row in rows:
+        cells = (" ".join(value) if isinstance(value, list) else value for value in row.values())
+        table.add_row(*(Text(str(cell or "-")) for cell in cells))
+    # Wide enough that no name is ever cut, since names get copied into other commands.
+    Console(width=10_000).print(table)

@@ -1,0 +1,1 @@
+"""Let a trained model into the repository, knowing what the services do with its other versions."""

@@ -1,0 +1,63 @@
+"""What the workspace's services do with a model's versions."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from airflow_tfsub.models.repository import Manifest, Repository
+from airflow_tfsub.serving.record import all_records
+from airflow_tfsub.storage.workspace import Workspace
+
+
+@dataclass
+class Usage:
+    """Each holds versions by service."""
+
+    served: dict[str, int] = field(default_factory=dict)
+    coming: dict[str, int] = field(default_factory=dict)  # after wait=False, it may be served already
+    previous: dict[str, int] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, workspace: Workspace, model: str) -> Usage:
+        usage = cls()
+        for record in all_records(workspace):
+            if record.model == model and record.target:
+                usage.served[record.name] = record.target.version
+            if record.model == model and record.earlier:
+                usage.previous[record.name] = record.earlier[-1].version
+            if record.rollout and record.rollout.replicas.model == model:
+                usage.coming[record.name] = record.rollout.version
+        return usage
+
+    def __contains__(self, version: int) -> bool:
+        return any(version in each.values() for each in (self.served, self.coming, self.previous))
+
+
+def retain(workspace: Workspace, manifest: Manifest, keep: int) -> list[int]:
+    """Remove all but the newest `keep` versions and rejected models, and return the versions that went."""
+    repository, name, removed = Repository(workspace), manifest.name, []
+    for version in repository.by_age(name)[:-keep]:
+        # Asked anew for each, since a rollout may have begun meanwhile.
+        if version != manifest.version and version not in Usage.of(workspace, name):
+            repository.remove(repository.uri(name, version))
+            removed.append(version)
+    for other in repository.rejected(name)[:-keep]:
+        if other.export_id != manifest.export_id:
+            repository.remove(repository.rejected_uri(other))
+    return removed
+
+
+def catalogue(workspace: Workspace, name: str) -> list[dict[str, Any]]:
+    """A model's versions and then its rejected candidates, each with the newest first."""
+    repository, usage = Repository(workspace), Usage.of(workspace, name)
+
+    def row(version: int | None, uri: str, manifest: Manifest | None) -> dict[str, Any]:
+        roles = {"served_by": usage.served, "rolling_out_to": usage.coming, "previous_of": usage.previous}
+        facts = manifest.model_dump() if manifest else {}
+        keys = ("exported_at", "run_at", "metrics", "run", "job", "source", "reasons")
+        services = {role: [s for s, number in used.items() if number == version] for role, used in roles.items()}
+        return {"name": name, "version": version, "uri": uri, **services, **{key: facts.get(key) for key in keys}}
+
+    rows = [row(n, repository.uri(name, n), repository.manifest(name, n)) for n in reversed(repository.versions(name))]
+    return rows + [row(None, repository.rejected_uri(each), each) for each in reversed(repository.rejected(name))]

@@ -1,0 +1,135 @@
+"""Ask a service for a version, for an earlier one, or for more runs. `Service.advance` then brings that about."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import time
+from collections.abc import Callable
+
+from airflow_tfsub.agent.plan import BOARD, ENTRY_POINT, Target
+from airflow_tfsub.agent.store import unique
+from airflow_tfsub.errors import ModelError, ModelSuperseded, SpecError
+from airflow_tfsub.models.repository import Repository
+from airflow_tfsub.serving import targets
+from airflow_tfsub.serving.planning import collide, make_launch, prepare_replicas
+from airflow_tfsub.serving.record import REMEMBERED, Replicas, Rollout, ServiceRecord
+from airflow_tfsub.serving.service import Service
+from airflow_tfsub.serving.status import Status
+from airflow_tfsub.spec.service import BoardSpec, ServiceSpec
+
+log = logging.getLogger(__name__)
+
+
+def serve(service: Service, spec: ServiceSpec, folder: str) -> Rollout:
+    service.site.workspace.require("conn_id", "a service needs")
+    # A rollout that nobody waited for may have succeeded long ago.
+    target = targets.model_target(service.site, spec, service.advance(), folder)
+    wanted = _prepare(service, spec, folder)
+
+    def choose(record: ServiceRecord) -> tuple[ServiceRecord, Target]:
+        # A version that its author names by hand is meant, whatever its age.
+        others = [record.target, record.rollout.target if record.rollout else None]
+        for other in filter(None, others if spec.model.uri or not spec.model.version else []):
+            if target.precedes(other):
+                raise ModelSuperseded(
+                    f"Service {service.name} keeps version {other.version}, which comes from a later run than version "
+                    f"{target.version}. To go back on purpose, use ModelRollbackOperator or `tfsub rollback`."
+                )
+        return record, target
+
+    return _begin(service, wanted, choose, spec.startup_timeout)
+
+
+def show(service: Service, spec: BoardSpec, folder: str) -> Rollout:
+    service.site.workspace.require("conn_id", "TensorBoard needs")
+    runs = targets.board_runs(service.site, spec, folder)
+    service.advance()
+
+    def choose(record: ServiceRecord) -> tuple[ServiceRecord, Target]:
+        last = record.rollout.target if record.rollout else record.target
+        return record, Target(runs=targets.merged_runs(last.runs if last else {}, runs))
+
+    return _begin(service, _prepare(service, spec, folder), choose, spec.startup_timeout)
+
+
+def roll_back(service: Service, version: int | None, asker: str, startup_timeout: float | None = None) -> Rollout:
+    """Without `version`, to the one served before. The same `asker` gets the same version each time."""
+    service.load()
+    known = service.advance()
+    if not (known and known.live and known.target):
+        raise SpecError(f"service: {service.name} serves nothing to go back from. Start it with ModelServeOperator.")
+    live, served, site = known.live, known.target, service.site
+    if live.kind == BOARD:
+        raise SpecError(f"service: {service.name} is a TensorBoard, which has no versions. Name a model's service.")
+
+    def choose(record: ServiceRecord) -> tuple[ServiceRecord, Target]:
+        number = version or record.rollbacks.get(asker) or (record.earlier[-1].version if record.earlier else None)
+        if number is None:
+            raise ModelError(f"version: {service.name} has served nothing before version {served.version}. Name one.")
+        Repository(site.workspace).resolve(live.model, number)
+        # With the sample that it passed then, since the signature may have changed.
+        target = next((each for each in (served, *record.earlier) if each.version == number), None)
+        target = target or targets.with_version(site, live.model, number, served, bool(live.spec.health_path))
+        return record.but(rollbacks=dict([*record.rollbacks.items(), (asker, number)][-REMEMBERED:])), target
+
+    return _begin(service, live.anew(), choose, startup_timeout, back=True)
+
+
+def _prepare(service: Service, spec: ServiceSpec | BoardSpec, folder: str) -> Replicas:
+    wanted = prepare_replicas(service.site, service.name, spec, folder)
+    launch = make_launch(service.site, service.name, wanted)
+    # What the backend would refuse is refused now, before any replica has had to make room.
+    service.site.backend.render(launch)
+    for note in service.site.backend.unhonoured(launch):
+        log.warning("%s", note)
+    return wanted
+
+
+def _begin(
+    service: Service,
+    wanted: Replicas,
+    choose: Callable[[ServiceRecord], tuple[ServiceRecord, Target]],
+    startup_timeout: float | None,
+    back: bool = False,
+) -> Rollout:
+    def change(record: ServiceRecord) -> ServiceRecord:
+        running = record.live or (record.rollout.replicas if record.rollout else None)
+        if running and running.role != wanted.role:
+            raise SpecError(f'name: "{service.name}" is another kind of service. Choose another, or stop that one.')
+        record, target = choose(record)
+        replicas = dataclasses.replace(wanted, pinned=target.version if wanted.kind == ENTRY_POINT else None)
+        record = _with_rollout(service, record, Rollout(unique(), replicas, target, back))
+        return record.but(deadline=time.time() + (startup_timeout or service.site.settings.startup_timeout))
+
+    service.revisions.save(ServiceRecord(name=service.name))
+    rollout = service.revisions.update(change).rollout
+    assert rollout is not None
+    return rollout
+
+
+def _with_rollout(service: Service, record: ServiceRecord, new: Rollout) -> ServiceRecord:
+    if old := record.rollout:
+        new = dataclasses.replace(new, displaced=old.displaced)
+        if old.version != new.version:
+            what = (
+                f"{'A rollback to' if new.back else 'The rollout of'} version {new.version} of service {service.name}"
+            )
+            record = record.given_up(ModelSuperseded, f"{what} has taken the place of version {old.version}'s.")
+        elif old.replicas.is_like(new.replicas):
+            # Under a new id, so that the late kill of the try that began it cannot abandon it.
+            return record.but(rollout=dataclasses.replace(new, replicas=old.replicas))
+        elif old.replicas != record.live:
+            record = record.retiring(old.replicas)
+    if not (live := record.live):
+        return record.but(rollout=new)
+    status = Status.look(service.site, service.name, live)
+    if live.is_like(new.replicas) and not status.observation.gone and not status.is_mute:
+        return record.but(rollout=dataclasses.replace(new, replicas=live))
+    if status.is_mute:
+        log.warning("The replicas no longer report, so they are replaced. Their credentials may have run out.")
+    if status.observation.gone or collide(service.site, live, new.replicas):
+        if not status.observation.gone:
+            log.warning("The service needs new replicas and its port or name is fixed, so it stops before they start.")
+        return record.retiring(live).but(live=None, rollout=dataclasses.replace(new, displaced=live))
+    return record.but(rollout=new)

@@ -1,0 +1,158 @@
+"""A service for a model or for TensorBoard, as its author describes it."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
+
+from airflow_tfsub.agent.command import SERVING
+from airflow_tfsub.errors import SpecError
+from airflow_tfsub.spec import commands, values
+from airflow_tfsub.spec.base import Spec
+from airflow_tfsub.spec.kubernetes import KubernetesSpec, ObjectName
+from airflow_tfsub.spec.resources import Resources, ResourcesField
+from airflow_tfsub.spec.software import Name, Seconds, Settings, Software, Text, Version, absolute
+from airflow_tfsub.spec.yarn import YarnSpec
+
+BOARD_RESOURCES = Resources(2048)
+DNS_LABEL = re.compile(r"[a-z]([a-z0-9-]{0,61}[a-z0-9])?")
+
+
+def _dns_name(text: str) -> str:
+    if not DNS_LABEL.fullmatch(text):
+        raise ValueError(
+            f"{values.shown(text)} is not one part of a DNS name. Use up to 63 lower-case letters, digits and '-', "
+            "and start with a letter. The cluster adds the rest."
+        )
+    return text
+
+
+def _url_path(text: str) -> str:
+    if not re.fullmatch(r"/[!-~]*", text):
+        raise ValueError(f'{values.shown(text)} is not the path of a URL. Write, for example, "/ping".')
+    return text
+
+
+def _sample(value: object) -> bytes | str:
+    """The request's body, or the path of a file that holds it."""
+    if isinstance(value, Mapping | list | tuple):
+        try:
+            return json.dumps(value).encode()
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"it is not JSON ({error}). Use lists, as an array's tolist() gives.") from None
+    text = values.text(value)
+    return text.encode() if text[0] in "{[" else text
+
+
+def _runs(value: object) -> Any:
+    if isinstance(value, Mapping) and "job" in value:
+        if not value.get("log_dir"):
+            raise ValueError(f"job {value['job']} has no log_dir. After wait=False pass the sensor's output.")
+        return dict(value)
+    if isinstance(value, Mapping) and value:
+        return {values.name(label): values.text(uri) for label, uri in value.items()}
+    return {".": values.text(value)}
+
+
+DnsName = Annotated[Text, AfterValidator(_dns_name)]
+UrlPath = Annotated[Text, AfterValidator(_url_path)]
+Port = Annotated[int, BeforeValidator(values.whole(1, 65535))]
+
+
+class Ingress(Spec):
+    host: ObjectName
+    class_name: ObjectName | None = None
+    tls_secret: ObjectName | None = None
+    annotations: Settings = {}
+
+    @classmethod
+    def expand_shorthand(cls, data: Any) -> Any:
+        return {"host": data} if isinstance(data, str) else data
+
+
+class ModelChoice(Spec):
+    """A version in the repository: an export's result, or a model's name for its newest version."""
+
+    name: Name = ""
+    version: Version | None = None
+    uri: Text | None = None
+
+    @classmethod
+    def expand_shorthand(cls, data: object) -> object:
+        if not isinstance(data, Mapping):
+            return data if isinstance(data, cls) else {"name": values.name(data)}
+        if "name" not in data:
+            raise ValueError("needs a ModelExportOperator's output, or the name of an exported model.")
+        return {key: data.get(key) for key in cls.model_fields}
+
+
+class Hosting(Software):
+    """What replicas cannot change while they run."""
+
+    replicas: Annotated[int, BeforeValidator(values.whole(1, values.MAX_REPLICAS))] = 1
+    resources: ResourcesField = Resources(memory_mb=4096)
+    command: Annotated[commands.Command, PlainValidator(lambda v: commands.parse_command(v, SERVING))] | None = None
+    health_path: UrlPath | None = None
+    host: Text | None = None
+    port: Port | None = None
+    grpc_port: Port | None = None
+    dns_name: DnsName | None = None
+    ingress: Ingress | None = None
+    queue: Text | None = None
+    yarn: YarnSpec = Field(default_factory=YarnSpec)
+    kubernetes: KubernetesSpec = Field(default_factory=KubernetesSpec)
+
+    def hosting(self, folder: str) -> Hosting:
+        """This part alone, with relative paths started at `folder`."""
+        own = {name: getattr(self, name) for name in Hosting.model_fields}
+        own["environment"] = self.environment and absolute(self.environment, folder)
+        if self.yarn.keytab and "://" not in self.yarn.keytab:
+            own["yarn"] = self.yarn.model_copy(update={"keytab": absolute(self.yarn.keytab, folder)})
+        return Hosting.model_construct(**own)
+
+
+class ServiceSpec(Hosting):
+    REQUIRED = {"model": "a ModelExportOperator's output, or the name of an exported model"}
+
+    model: ModelChoice = Field(default_factory=lambda: ModelChoice.model_construct())
+    name: Name | None = None
+    server: Annotated[str, BeforeValidator(values.choice("auto", "builtin", "tensorflow_serving"))] = "auto"
+    code: Text | None = None
+    sample: Annotated[bytes | str, PlainValidator(_sample)] | None = None
+    sample_path: UrlPath | None = None
+    startup_timeout: Seconds | None = None
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        spec = super().parse(values)
+        # A value that is not known yet counts as given where one is needed, and as not given where one is refused.
+        given = {name for name, value in values.items() if value is not None}
+        own = spec.command or spec.health_path
+        if spec.command and "health_path" not in given:
+            raise SpecError(
+                'health_path: it is missing. Give a path where your server answers once it is ready: "/ping".'
+            )
+        if spec.health_path and not given & {"command", "image"}:
+            raise SpecError("health_path: it is for a server of your own. Pass its `command` or its `image`.")
+        if own and spec.server != "auto":
+            raise SpecError("server: `command` and `health_path` are for a server of your own. Leave one side out.")
+        if own and spec.sample and "sample_path" not in given:
+            raise SpecError('sample_path: it is missing. Say where `sample` is to be posted, as in "/predict".')
+        if spec.sample_path and not given >= {"sample", "health_path"}:
+            raise SpecError("sample_path: it is for a server of your own, with a `sample`. Leave it out.")
+        if spec.port and spec.port == spec.grpc_port:
+            raise SpecError("grpc_port: it is the same as `port`. Choose another.")
+        return spec
+
+
+class BoardSpec(Hosting):
+    REQUIRED = {"log_dir": "a folder of event files, a dict of them by label, or a training task's output"}
+
+    log_dir: Annotated[dict[str, Any], PlainValidator(_runs)] = {}
+    name: Name = "tensorboard"
+    resources: ResourcesField = BOARD_RESOURCES
+    startup_timeout: Seconds | None = None

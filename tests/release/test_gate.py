@@ -1,0 +1,119 @@
+import json
+import math
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from airflow_tfsub.errors import ModelRejected, SpecError
+from airflow_tfsub.models import gate
+from airflow_tfsub.models.repository import Repository
+from airflow_tfsub.release.export import export_model
+from airflow_tfsub.serving.targets import request_for
+from airflow_tfsub.spec.export import ExportSpec
+from tests.release.support import publish, serve
+
+
+def thresholds(text):
+    return ExportSpec.parse({"model": "m", "name": "m", "require": {"a": text}}).require
+
+
+def signature(inputs, outputs=None):
+    sides = {"inputs": inputs, "outputs": outputs or {"y": [-1]}}
+    tensors = {
+        side: {key: {"dtype": "DT_FLOAT", "shape": shape} for key, shape in each.items()}
+        for side, each in sides.items()
+    }
+    return {"serving_default": tensors}
+
+
+@pytest.mark.parametrize(
+    ("text", "new", "served", "passes"),
+    [
+        (">= served", 0.9, 0.9, True),
+        ("> served", 0.9, 0.9, False),
+        (">= served - 0.01", 0.9, 0.91, True),
+        (">=SERVED-1e-2", 0.899, 0.91, False),
+        ("<= served + 5%", 2.1, 2, True),
+        ("<= served + 5 %", 2.11, 2, False),
+        (">= served - 10%", -2.2, -2, True),
+        (">= 0.95, >= served", 0.9, 0.5, False),
+        ([">= 0.5", ">= served"], 0.9, 0.95, False),
+        (">= served - 1", None, 0.5, False),
+        (">= served - 1", 0.5, None, False),
+    ],
+)
+def test_a_comparison_with_the_served_version(text, new, served, passes):
+    assert (not list(gate.unmet(thresholds(text), {"a": new}, [gate.Served(1, {"a": served}, {})]))) == passes
+
+
+@given(st.text("<>= served+-%.0123456789enaif,", max_size=24))
+def test_any_text_is_refused_or_means_what_it_prints(text):
+    try:
+        parsed = thresholds(text)["a"]
+    except SpecError:
+        return
+    assert all(math.isfinite(each.amount) for each in parsed)
+    assert list(map(str, thresholds(list(map(str, parsed)))["a"])) == list(map(str, parsed))
+
+
+@pytest.mark.parametrize(
+    ("new", "problem"),
+    [
+        (signature({"x": [-1, -1]}, {"y": [4]}), None),
+        (signature({"x": None}), None),
+        (signature({"x": [-1, 3]}), "the input x had the shape [-1, 2] and has [-1, 3]"),
+        (signature({"x": [8, 2]}), "the input x had the shape"),
+        (signature({"z": [-1, 2]}), "it needs a further input, z; the input x is gone"),
+        (signature({"x": [-1, 2]}, {"y": [-1, 1]}), "the output y had the shape [-1] and has [-1, 1]"),
+        (signature({"x": [-1, 2]}, {"y": [-1], "z": [-1]}), "a lone output comes without its name"),
+        (json.loads(json.dumps(signature({"x": [-1, 2]})).replace("FLOAT", "HALF")), "was DT_FLOAT and is DT_HALF"),
+        ({}, "it is gone"),
+    ],
+)
+def test_a_signature_must_take_all_that_it_took_and_give_what_it_gave(new, problem):
+    found = list(gate.breaks(new, gate.Served(1, {}, signature({"x": [-1, 2]}))))
+    assert (problem in found[0]) if problem else not found
+
+
+def test_a_request_is_made_up_from_the_signature():
+    assert request_for(signature({"a": [-1, 2], "b": [], "c": None}))["inputs"] == {"a": [[1, 1]], "b": 1, "c": [1]}
+    with pytest.raises(SpecError, match="sample: no request can be made up for x"):
+        request_for(signature({"x": [-1, 9999, 9999]}))
+
+
+def test_a_worse_model_is_kept_with_its_reasons_where_no_server_looks(site, made, real_server):
+    require, lines = {"accuracy": [">= 0.5", ">= served - 0.01"]}, []
+    serve(site, publish(site, made / "double", metrics={"accuracy": 0.9, "loss": 1}, require=require))
+    publish(site, made / "double", metrics={"accuracy": 0.1})
+
+    worse = {"model": {"uri": str(made / "triple"), "metrics": {"accuracy": 0.88}}, "name": "m", "require": require}
+    reason = "accuracy is 0.88 and must be >= served - 0.01, which is 0.89: version 1 has 0.9."
+    for _ in range(2):
+        with pytest.raises(ModelRejected, match=reason):
+            export_model(site, worse, "/", {}, emit=lines.append)
+    assert [line.split() for line in lines[:3]] == [
+        ["metric", "new", "served", "(version", "1)", "required"],
+        ["accuracy", "0.88", "0.9", ">=", "0.5,", ">=", "served", "-", "0.01"],
+        ["loss", "-", "1"],
+    ]
+    repository = Repository(site.workspace)
+    [rejected] = repository.rejected("m")
+    assert (rejected.reasons, repository.versions("m")) == ([reason], [1, 2])
+    assert Path(repository.rejected_uri(rejected), "saved_model.pb").exists()
+
+    with pytest.raises(
+        ModelRejected, match='"serving_default" no longer fits clients of version 1: it needs a further'
+    ):
+        publish(site, made / "other_signature", keep=1)
+    assert len(repository.rejected("m")) == 1
+    assert publish(site, made / "other_signature", check_signature=False)["version"] == 3
+    with pytest.raises(SpecError, match=r'service: there is no "mm". m is served by: m'):
+        publish(site, made / "double", service="mm")
+
+
+def test_a_retry_is_not_compared_with_itself(site, made, real_server):
+    better = {"model": {"uri": str(made / "double"), "metrics": {"a": 1}}, "name": "m", "require": {"a": "> served"}}
+    serve(site, export_model(site, better, "/", {}))
+    assert export_model(site, better, "/", {})["version"] == 1
