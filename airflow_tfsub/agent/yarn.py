@@ -64,7 +64,9 @@ def main(role: str, index: int, run: Callable[[Node, str, str, int], int]) -> in
                 Client(access, 0).write(join(launch["folder"], "errors", replica), traceback.format_exc().encode())
             return 1
 
-    return _guarded(work, sign_off)
+    code = _guarded(work, sign_off)
+    # After a signal's code, a node would not start the replica again in place, and its address might move.
+    return 1 if launch["service"] else code
 
 
 def _guarded(work: Callable[[], int], sign_off: Callable[[int], None]) -> int:

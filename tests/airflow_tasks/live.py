@@ -56,9 +56,11 @@ class Airflow:
         extra = json.dumps({"workspace": str(self.workspaces[1]), "python": None, "enforce_memory": True})
         self.call("connections", {"connection_id": "elsewhere", "conn_type": "tfsub_local", "extra": extra})
 
+        files = list(Path(self.env["AIRFLOW__CORE__DAGS_FOLDER"]).glob("*.py"))
+
         def parsed():
             assert not self.call("importErrors")["import_errors"]
-            return self.call("dags")["dags"]
+            return len({dag["fileloc"] for dag in self.call("dags")["dags"]}) >= len(files)
 
         eventually(parsed, 240, 0.5)
 

@@ -14,6 +14,7 @@ import pytest
 from airflow_tfsub.backends.site import LOCAL, open_site
 from airflow_tfsub.spec.settings import Settings
 from tests.airflow_tasks.live import Airflow
+from tests.airflow_tasks.releasing import check_release
 from tests.support import eventually, http, processes, take_down
 
 pytestmark = [pytest.mark.xdist_group("airflow"), pytest.mark.timeout(600)]
@@ -67,6 +68,10 @@ def test_a_killed_worker_is_resumed_by_an_airflow_retry_and_the_model_is_served(
     # The task's process is long gone.
     endpoint = run.result("serve")["endpoints"][0]
     assert http(f"{endpoint}/v1/models/digits:predict", {"instances": [[0] * 64]})[0] == 200
+
+
+def test_a_release_converts_gates_serves_rolls_back_and_stops(airflow, made):
+    check_release(airflow, open_site(LOCAL, {}, Settings(workspace=str(airflow.workspaces[0]))), made)
 
 
 @ALL

@@ -8,9 +8,13 @@ from pathlib import Path
 
 import pytest
 
+from airflow_tfsub.agent.files import FileStore
 from airflow_tfsub.backends.kubernetes.api import TFJOB
+from airflow_tfsub.release.export import export_model
 from tests.airflow_tasks.live import Airflow
+from tests.airflow_tasks.releasing import check_release
 from tests.clusters.kube import documented_rules
+from tests.clusters.kubernetes import stores
 from tests.kubernetes.support import tfjob
 from tests.support import ROOT, http
 
@@ -55,6 +59,31 @@ def test_the_example_dag_and_sensors_on_other_peoples_tfjobs(kube, tmp_path):
     assert others.log("good").count("[worker-0] done") == 1
     assert "ReplicaFailed: worker-0 on node exited with code 3" in others.log("bad")
     assert sorted(each["metadata"]["name"] for each in kube.all(TFJOB.api_version, "TFJob")) == ["bad", "good"]
+
+
+@pytest.mark.alone
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_a_release_converts_gates_serves_rolls_back_and_stops(kube, tmp_path, made):
+    kube.grant(documented_rules("Services"))
+    airflow = Airflow(tmp_path)
+    airflow.env |= kube.connections()
+    kube.callback(airflow.stop)
+    airflow.start()
+    check_release(airflow, kube.site, made)
+
+
+@pytest.mark.parametrize("kind", ["tfsub_yarn", "webhdfs"])
+def test_a_model_on_another_connections_hdfs_is_exported_to_s3(kube, cluster, made, monkeypatch, kind):
+    from airflow_tfsub.hooks.connections import stores_for
+
+    url, user = stores.WEBHDFS["host"], stores.WEBHDFS["login"]
+    given = {"host": "resourcemanager", "extra": {"webhdfs": url}} if kind == "tfsub_yarn" else {"host": url}
+    monkeypatch.setenv("AIRFLOW_CONN_HADOOP", json.dumps({"conn_type": kind, "login": user, **given}))
+    theirs, uri = stores_for("hadoop"), f"hdfs:///tmp/{kube.namespace}/model"
+    theirs.hdfs.copy_tree(FileStore(), str(made / "double"), uri)
+    result = export_model(kube.site, {"model": uri, "name": "m"}, "/", {}, stores=theirs)
+    assert kube.store.read(f"{result['uri']}/saved_model.pb") == (made / "double" / "saved_model.pb").read_bytes()
 
 
 def test_the_command_runs_a_manifest_without_a_workspace_and_lists_it(kube, tmp_path):

@@ -6,6 +6,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from tests.airflow_tasks.live import Airflow
+from tests.airflow_tasks.releasing import check_release
 from tests.clusters.yarn import connection
 from tests.support import ROOT, http
 
@@ -33,3 +34,13 @@ def test_the_example_dag_prepares_trains_exports_and_serves(yarn, tmp_path):
     assert run.result("export")["uri"] == f"{yarn.site.workspace.uri}/models/digits/1"
     [endpoint] = run.result("serve")["endpoints"]
     assert http(f"{endpoint}/v1/models/digits:predict", {"instances": [[0.5] * 64]})[0] == 200
+
+
+@pytest.mark.slow
+def test_a_release_converts_gates_serves_rolls_back_and_stops(yarn, tmp_path, made):
+    cluster, airflow = connection(), Airflow(tmp_path)
+    cluster["extra"]["workspace"] = yarn.site.workspace.uri
+    airflow.env["AIRFLOW_CONN_TFSUB_DEFAULT"] = json.dumps(cluster)
+    yarn.callback(airflow.stop)
+    airflow.start()
+    check_release(airflow, yarn.site, made)

@@ -1,16 +1,22 @@
 """Kerberos and TLS."""
 
+import os
+import signal
 import time
 
+import psutil
 import pytest
 
 from airflow_tfsub import errors
 from airflow_tfsub.agent.hadoop_tokens import hdfs_token
 from airflow_tfsub.agent.webhdfs_client import Client
 from airflow_tfsub.release.export import export_model
+from airflow_tfsub.serving.service import Service
+from airflow_tfsub.serving.status import Status
 from tests.clusters.hadoop.security import PRINCIPAL
-from tests.clusters.hadoop.settings import TEAM, TOKEN_RENEWAL_SECONDS, USER
-from tests.support import DIGITS, DIGITS_COMMAND, Jobs, take_down
+from tests.clusters.hadoop.settings import TEAM, TOKEN_LIFE_SECONDS, TOKEN_RENEWAL_SECONDS, USER
+from tests.release.support import OWN_COMMAND, Load, factor, publish_factor, serve
+from tests.support import DIGITS, DIGITS_COMMAND, Jobs, eventually, take_down
 
 pytestmark = [pytest.mark.yarn, pytest.mark.secured]
 
@@ -62,6 +68,36 @@ def test_a_job_that_outlasts_its_token_restarts_from_its_checkpoint_with_a_new_o
     run = jobs.run(script, max_restarts=1)
     assert "delegation token is near the end of its life" in run.log
     assert run.said("worker-0")[-1] == "learnt"
+
+
+@pytest.mark.timeout(600)
+def test_a_service_rolls_out_and_restarts_after_its_first_token_has_died(yarn, cluster):
+    model = publish_factor(yarn.site, 2)
+    with pytest.raises(errors.SpecError, match="service_keytab: without one, a service would end with its first"):
+        serve(yarn.site, model, **OWN_COMMAND)
+    site = yarn.open(principal=PRINCIPAL, service_keytab=str(cluster.state / f"{USER}.keytab"))
+    first = serve(site, model, **OWN_COMMAND)
+    with Load(first["endpoints"]) as load:
+        time.sleep(TOKEN_LIFE_SECONDS + 10)
+        assert serve(site, publish_factor(site, 3), **OWN_COMMAND) == {**first, "version": 2}
+        load.assert_saw(2, 3)
+
+    def restarted(old):
+        eventually(lambda: not psutil.pid_exists(old))
+        now = eventually(lambda: report().pid not in (None, old) and Service(site, "m").poll(None), 200, 1)
+        return now["version"], factor(now["endpoints"][0])
+
+    def report():
+        return Status.look(site, "m", Service(site, "m").load().live).reports["server-0"]
+
+    # Its node starts it again in place. A new container has to be localized as well.
+    os.kill(server := report().pid, signal.SIGKILL)
+    assert restarted(server) == (2, 3)
+    application, server = yarn.manager.find(Service(site, "m").load().live.launch), report().pid
+    [container] = yarn.manager.containers(application)
+    assert yarn.manager.signal(container, "FORCEFUL_SHUTDOWN")
+    assert restarted(server) == (2, 3)
+    assert container not in yarn.manager.containers(application)
 
 
 def test_a_job_runs_as_the_teams_user(yarn, tmp_path):
