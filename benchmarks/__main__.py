@@ -11,7 +11,7 @@ from pathlib import Path
 from benchmarks.measuring import ROOT
 from tests.clusters import running, tools
 
-LOCAL = ["submit_to_verdict", "dag_import", "agent_memory"]
+LOCAL = ["submit_to_verdict", "dag_import", "agent_memory", "serving"]
 ON_YARN = ["yarn_submit", "yarn_staging"]
 ON_KUBERNETES = ["kubernetes_submit", "kubernetes_deferred"]
 HERE = [sys.executable, "-m", "benchmarks", "--here"]
@@ -40,6 +40,8 @@ def main(names: list[str]) -> int:
     local, on_yarn, on_kubernetes = ([name for name in group if name in names or not names] for group in groups)
     # As an installed package has, and as Airflow and TensorFlow have here.
     compileall.compile_dir(ROOT / "airflow_tfsub", quiet=1)
+    if "serving" in local:
+        tools.kserve()
     code = subprocess.run([sys.executable, ROOT / "tests" / "isolate.py", *HERE, *local]).returncode if local else 0
     if os.geteuid() and not names:
         print(f"{', '.join(on_yarn + on_kubernetes)} need root, and were left out.")

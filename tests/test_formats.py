@@ -7,14 +7,16 @@ import hashlib
 import json
 import shutil
 import time
+from pathlib import Path
 
 import pytest
 
-from airflow_tfsub.agent.plan import Plan
+from airflow_tfsub.agent.plan import Desired, Plan
 from airflow_tfsub.backends.site import LOCAL, open_site
 from airflow_tfsub.bundle.programs import pack_program
 from airflow_tfsub.bundle.shelf import Shelf
 from airflow_tfsub.models.repository import Repository
+from airflow_tfsub.release.usage import catalogue
 from airflow_tfsub.serving.service import Service
 from airflow_tfsub.serving.status import Status
 from airflow_tfsub.spec.job_file import load_job
@@ -70,7 +72,16 @@ def test_a_model_and_its_service_open(site):
         [-1, 2],
     )
     record = Service(site, "m").revisions.load()
-    assert Status.look(site, "m", record.live).result(record.version)["endpoints"][0].startswith("http://127.0.0.1:")
+    assert Status.look(site, "m", record.live).reports["server-0"].answered == record.request
+    assert (record.target.version, record.earlier[0].version, record.live.kind) == (2, 1, "auto")
+    assert [(row["version"], row["served_by"]) for row in catalogue(site.workspace, "m")] == [
+        (2, ["m"]),
+        (1, []),
+        (None, []),
+    ]
+    assert list(map(str, manifest.gate.require["accuracy"])) == [">= 0.4", ">= served - 1%"]
+    [desired] = Path(site.workspace.services).rglob("desired.json")
+    assert Desired.from_json(json.loads(desired.read_text())).target == record.target
 
 
 def test_deferred_triggers_open(site, tmp_path, monkeypatch):

@@ -7,7 +7,6 @@ import os
 import shutil
 import threading
 import time
-from typing import Iterator
 
 from .base import Every
 from .plan import BOARD, ENDED, EXPIRED, RELEASED, Folder, Target
@@ -75,27 +74,19 @@ class Board(Server):
         return None
 
     def _keep_mirroring(self) -> None:
+        runs: dict[str, str] = {}
         while True:
-            began, runs = time.monotonic(), self._runs
+            began, before, runs = time.monotonic(), runs, self._runs
+            # One label's folder may lie in another's, and what goes with it is copied again.
+            for label in (label for label, uri in before.items() if runs.get(label) != uri):
+                shutil.rmtree(os.path.normpath(os.path.join(self._mirror, label)), ignore_errors=True)
             for label, uri in runs.items():
                 with contextlib.suppress(OSError):
                     store = self.place.node.store(uri).hasty()
                     for file in filter(lambda file: "tfevents" in file.name, store.walk(uri)):
                         _catch_up(store, uri, file, os.path.join(self._mirror, label, file.name))
-            for folder in _others(self._mirror, "", runs):
-                shutil.rmtree(folder, ignore_errors=True)
             # At most a fifth of the time goes to it.
             time.sleep(max(MIRROR_SECONDS, 4 * (time.monotonic() - began)) if runs else 0.2)
-
-
-def _others(folder: str, prefix: str, runs: dict[str, str]) -> Iterator[str]:
-    """The folders of runs that are no longer shown. A label may have slashes."""
-    for name in os.listdir(folder) if os.path.isdir(folder) and "." not in runs else ():
-        label = prefix + name
-        if any(each.startswith(f"{label}/") for each in runs) and label not in runs:
-            yield from _others(os.path.join(folder, name), f"{label}/", runs)
-        elif label not in runs:
-            yield os.path.join(folder, name)
 
 
 def _catch_up(store: Store, uri: str, file: Entry, path: str) -> None:

@@ -76,6 +76,7 @@ class ServerPlan:
     builtin: str = ""  # URI of the built-in server's zipapp
     health_path: str = "/"
     beside: bool = False  # the server runs in another container
+    limited: bool = False  # something kills the replica if it is over its memory
     job: BoardsJob | None = None
 
 
@@ -100,11 +101,13 @@ class Desired:
     request: str  # replicas answer each one once
     target: Target
     fallback: Target | None = None  # for a replica that starts anew and finds `target` unfit
+    seconds: float = 86_400  # for the trial, in case nobody watches
     format_version: int = FORMAT_VERSION
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Desired:
-        return cls(data["request"], Target(**data["target"]), data["fallback"] and Target(**data["fallback"]))
+        fallback = data["fallback"] and Target(**data["fallback"])
+        return cls(data["request"], Target(**data["target"]), fallback, data["seconds"])
 
 
 @dataclass(frozen=True)

@@ -20,8 +20,9 @@ _PER_CONNECTION = {"connection", "keep-alive", "transfer-encoding", "upgrade", "
 
 
 class Proxy:
-    def __init__(self, listener: socket.socket) -> None:
-        self._listener = listener
+    def __init__(self, listener: socket.socket, connection_seconds: float = float("inf")) -> None:
+        """A connection that is older than `connection_seconds` ends with its next answer."""
+        self._listener, self.connection_seconds = listener, connection_seconds
         self._port = 0
         self._lock = threading.Lock()
         self._open: collections.Counter[int] = collections.Counter()
@@ -67,6 +68,10 @@ class _Handler(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
     timeout = IDLE_SECONDS
     server: Any
+
+    def setup(self) -> None:
+        super().setup()
+        self._ends_at = time.monotonic() + self.server.connection_seconds
 
     def _pass_on(self) -> None:
         with self.server.upstream() as upstream:
@@ -124,7 +129,7 @@ class _Handler(BaseHTTPRequestHandler):
         chunked = response.length is None and self.request_version == "HTTP/1.1"
         if chunked:
             self.send_header("Transfer-Encoding", "chunked")
-        elif response.length is None or self.close_connection:
+        if (response.length is None and not chunked) or self.close_connection or time.monotonic() > self._ends_at:
             self.send_header("Connection", "close")
         self.end_headers()
         while data := response.read1(_CHUNK_BYTES):

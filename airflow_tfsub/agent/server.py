@@ -120,7 +120,7 @@ class Server(ABC):
         """Whether it serves `target` just now."""
 
 
-def ask(host: str, port: int, path: str, body: bytes | None = None, seconds: float = 2) -> Answer:
+def ask(host: str, port: int, path: str, body: bytes | None = None, seconds: float = 10) -> Answer:
     kind = "application/json" if body and body[:1] in b"{[" else "application/octet-stream"
     with contextlib.closing(http.client.HTTPConnection(host, port, timeout=seconds)) as connection:
         try:

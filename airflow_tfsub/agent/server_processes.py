@@ -41,7 +41,7 @@ class ProcessPerVersion(Server):
             return
         candidate, port = self._start(target, folder)
         try:
-            while not self._is_well(port):
+            while not self.place.meanwhile(lambda: self._is_well(port)):
                 if candidate.poll() is not None:
                     raise Refused(
                         f"Version {target.version} did not load: the server exited with code {candidate.exit_code}."

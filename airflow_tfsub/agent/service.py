@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
-import socket
 import time
 
 from . import process, runtime, tf_serving
 from .base import HEARTBEAT_SECONDS, Agent, Every, Halt
 from .board import Board
+from .in_a_pod import EntryPoint, Readiness
 from .model_files import ModelFiles
 from .node import Node
 from .plan import (
@@ -28,11 +28,12 @@ from .plan import (
     ServerPlan,
     Target,
 )
-from .server import EVERY_INTERFACE, LOOPBACK, Place, Refused, Server, ask
+from .server import EVERY_INTERFACE, Place, Refused, Server
 from .server_processes import Builtin, OwnCommand
 
 # A server of the agent's that has not answered for this long is started anew.
 HUNG_SECONDS = 60.0
+RETRY_SECONDS = 30.0
 # A candidate is given up at this share of the replica's memory, before the cluster would kill both versions.
 MEMORY_SHARE = 0.95
 
@@ -50,7 +51,7 @@ class Service(Agent):
         self._files = ModelFiles(node, node.models or os.path.join(self.work, "models"), server.model)
         self._heartbeat_timer, self._desired_timer = Every(HEARTBEAT_SECONDS), Every(0.1 if plan.shared else 1)
         self._server: Server | None = None
-        self._readiness: socket.socket | None = None
+        self._readiness = Readiness()
         self._answered_at = time.monotonic()
         self._give_up_at: float | None = None  # while a version is on trial
         self._desired = self._acting_on = Desired.from_json(self.store.read_json(self.folder.desired))
@@ -59,12 +60,14 @@ class Service(Agent):
         earlier, desired = self.folder.read_report(self.name) or Report(), self._desired
         host = self.report.host if self._plan.host == EVERY_INTERFACE else self._plan.host
         # The address outlives a restart.
-        kept = {name: getattr(earlier, name) for name in ("port", "grpc_port", "trying", "refused", "refusal")}
+        kept = {
+            name: getattr(earlier, name) for name in ("port", "grpc_port", "trying", "answered", "refused", "refusal")
+        }
         self.tell(host=host, dns_name=self.node.dns_name, **kept)
         self._server = server = self._open(earlier)
         self.report.server, self.report.port = server.name, server.place.port
         self.report.grpc_port = server.place.grpc_port if server.name == TENSORFLOW_SERVING else 0
-        dealt_with = None
+        dealt_with, again = None, Every(RETRY_SECONDS)
         if desired.fallback and earlier.trying == desired.request:
             died = f"It ended while it tried version {desired.target.version}. Check that `resources` has room for two."
             self._refuse(earlier.refusal if earlier.refused == desired.request else died)
@@ -72,7 +75,9 @@ class Service(Agent):
         while True:
             self._acting_on = desired = self._desired
             with contextlib.suppress(Withdrawn):
-                if desired.request != dealt_with:
+                # With nothing to fall back on, what it serves instead has been given up.
+                astray = not desired.fallback and server.target and server.target.uri != desired.target.uri
+                if desired.request != dealt_with or (astray and again.due()):
                     dealt_with = None
                     self._answer(server, desired)
                     dealt_with = desired.request
@@ -104,9 +109,9 @@ class Service(Agent):
         return Builtin(place)
 
     def _answer(self, server: Server, desired: Desired) -> None:
-        self.report.trying = desired.request
+        self.report.trying = desired.request if desired.request != self.report.answered else None
         self.beat()
-        self._give_up_at = time.monotonic() + self.plan.startup_timeout
+        self._give_up_at = time.monotonic() + desired.seconds
         try:
             self._take(server, desired.target)
         except (Refused, OSError) as error:
@@ -161,11 +166,16 @@ class Service(Agent):
         version, limit = self._acting_on.target.version, self.plan.roles[self.role].memory_mb
         if time.monotonic() > give_up_at:
             raise Refused(f"Version {version} was not ready within startup_timeout.")
-        if self._plan.beside and server.target and time.monotonic() - self._answered_at > 2.5 * HEARTBEAT_SECONDS:
+        if (
+            self._plan.beside
+            and server.target
+            and time.monotonic() - self._answered_at > 2.5 * HEARTBEAT_SECONDS
+            and not server.answers()
+        ):
             raise Refused(
                 f"The server went down while it tried version {version}. Check that `resources` has room for two."
             )
-        if self._plan.beside or not (self.plan.enforce_memory or (server.target and not self.plan.shared)):
+        if not (self.plan.enforce_memory or (self._plan.limited and server.target)):
             return
         if used := process.memory_above(limit * MEMORY_SHARE, mapped=self.node.hurried):
             cure = "A rollout holds two versions at once. " * bool(server.target) + "Ask for more in `resources`."
@@ -177,35 +187,8 @@ class Service(Agent):
             self._answered_at = now
         elif server.process and now - self._answered_at > HUNG_SECONDS:
             raise AgentError(f"The server has not answered for {HUNG_SECONDS:g} s.")
-        # The cluster sends requests to a replica for as long as this port is open.
-        if self._readiness:
-            self._drop_probes(self._readiness)
-        if well and self.node.port and not self._readiness:
-            self._readiness = socket.create_server(("", self.node.port))
-            self._readiness.setblocking(False)
-        elif not well and self._readiness and (not server.process or now - self._answered_at > HUNG_SECONDS / 3):
-            self._readiness.close()
-            self._readiness = None
+        if self.node.port:
+            self._readiness.set(well, self.node.port)
         self.report.stage = RUNNING if well else PREPARING
         self.report.pid = server.process.pid if server.process else None
         self.beat()
-
-    @staticmethod
-    def _drop_probes(listener: socket.socket) -> None:
-        with contextlib.suppress(OSError):
-            while True:
-                listener.accept()[0].close()
-
-
-class EntryPoint(Server):
-    """An image's own server, in a container beside the agent's. Another version takes another launch."""
-
-    name = "image"
-
-    def take(self, target: Target, folder: str) -> None:
-        while not self.answers():
-            self.place.pause()
-        self.place.try_out(target, LOOPBACK, self.place.port, target.sample_path)
-
-    def answers(self) -> bool:
-        return 200 <= ask(LOOPBACK, self.place.port, self.place.server.health_path).status < 300

@@ -36,6 +36,7 @@ class Front:
     port: int
     grpc_port: int = 0
     ingress: Ingress | None = None
+    target_port: int = 0  # the replicas' own for `port`, if that is another
 
 
 @dataclass(frozen=True)
@@ -157,8 +158,9 @@ class Backend(ABC):
     runs_manifests: ClassVar[bool] = False
     # Each replica has an address of its own and may have a server `beside` it, and `expose` puts one name before all.
     runs_pods: ClassVar[bool] = False
-    # From `expose` until clients get there.
+    # From `expose` until clients get there, and from then until the launch before may go.
     front_seconds: ClassVar[float] = 0
+    drain_seconds: ClassVar[float] = 0
     enforce_memory: bool = False
     image: str | None = None  # unless a launch names one
     scratch: str = ""  # a folder of each replica's own, for a launch that is not `reporting`

@@ -32,6 +32,7 @@ class Site:
     backend: Backend
     workspace: Workspace
     settings: Settings
+    conn_type: str
 
     @property
     def poll_interval(self) -> float:
@@ -45,7 +46,7 @@ def open_site(conn_type: str, options: Mapping[str, Any], settings: Settings) ->
     given = {key: value for key, value in options.items() if value not in (None, "")}
     stores = Stores(S3Access(given.pop("s3_connection", {})))
     backend, workspace = importlib.import_module(BACKENDS[conn_type]).connect(given, settings.workspace, stores)
-    return Site(backend, workspace, settings)
+    return Site(backend, workspace, settings, conn_type)
 
 
 def open_offline(conn_type: str, settings: Settings, **options: Any) -> Site:

@@ -135,6 +135,7 @@ def _job_row(site: Site, name: str) -> dict[str, Any] | None:
         "created": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="seconds"),
         "task": f"{origin.dag_id}.{origin.task_id}{index}" if origin.dag_id else None,
         "run_id": origin.run_id if origin.dag_id else None,
+        "tensorboard": board.url() if (board := Board.of(site, record)) else None,
     }
 
 
@@ -153,7 +154,7 @@ def _job_logs(job: Job) -> tuple[list[str], list[str], bool]:
 def _service_logs(service: Service) -> tuple[list[str], list[str], bool]:
     store, record = service.site.workspace.store, service.revisions.load()
     names = service.site.workspace.folders(join(service.site.workspace.services, service.name, "launches"))
-    launches = [launch_folder(service.site, service.name, name) for name in names]
+    launches = [launch_folder(service.site.workspace, service.name, name) for name in names]
     planned = {folder.uri: (plan.modified, folder) for folder in launches if (plan := store.stat(folder.plan))}
     folders = sorted(planned, key=lambda uri: planned[uri][0])
     replicas = Plan.from_json(store.read_json(planned[folders[-1]][1].plan)).replicas if folders else []

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from airflow_tfsub.models.metrics import Metrics
@@ -22,11 +22,30 @@ class Served:
     signatures: Signatures
 
 
+@dataclass(frozen=True)
+class Terms:
+    """What a version had to meet beside those in service. Another may get there before it does."""
+
+    require: dict[str, list[Threshold]] = field(default_factory=dict)
+    check_signature: bool = False
+    service: str | None = None
+    compared: list[int] = field(default_factory=list)
+
+    def reasons(self, new: Served, served: Sequence[Served]) -> list[str]:
+        broken = [reason for each in served if self.check_signature for reason in breaks(new.signatures, each)]
+        return [*unmet(self.require, new.metrics, served), *broken]
+
+    def again(self, new: Served, other: Served, service: str) -> list[str]:
+        return (
+            self.reasons(new, [other]) if other.version not in self.compared and self.service in (None, service) else []
+        )
+
+
 def unmet(require: Require, metrics: Metrics, served: Sequence[Served]) -> Iterator[str]:
     for name, thresholds in require.items():
         value = metrics.get(name)
         if name not in metrics:
-            how = "Write TensorBoard events or a metrics.json to %log_dir%."
+            how = "Write TensorBoard events or a metrics.json to %log_dir%, or for a model given by path to its folder."
             yield f'"{name}" was not reported. {suggestion(name, metrics) if metrics else how}'
         elif value is None:
             yield f"{name} is not a number and must be {' and '.join(map(str, thresholds))}."

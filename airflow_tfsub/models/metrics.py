@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import logging
 import math
@@ -31,10 +32,26 @@ def read_metrics(store: Source, log_dir: str, since: float = 0) -> Metrics:
                 name = _name(posixpath.dirname(file.name), tag)
                 if name not in latest or when >= latest[name][0]:
                     latest[name] = (when, value)
-    found = {name: value for name, (_, value) in latest.items()}
+    found = {name: _as_meant(value) for name, (_, value) in latest.items()}
     if any(file.name == METRICS_FILE for file in files):
         found.update(_reported(store, join(log_dir, METRICS_FILE)))
     return {name: value if math.isfinite(value) else None for name, value in sorted(found.items())}
+
+
+def given_metrics(data: Mapping[str, object]) -> Metrics:
+    """Another task's, by the same rules as a metrics.json."""
+    lacking: Metrics = {name: None for name, value in data.items() if value is None}
+    return lacking | {name: value if math.isfinite(value) else None for name, value in _flatten(data, "")}
+
+
+def _as_meant(value: float) -> float:
+    """Events hold 32 bits, in which 0.9 is less than 0.9. This is the shortest number that has the same ones."""
+    with contextlib.suppress(OverflowError):
+        bits = struct.pack("f", value)
+        shorter = (float(f"{value:.{digits}g}") for digits in range(6, 10))
+        if struct.unpack("f", bits)[0] == value:
+            return next(each for each in shorter if struct.pack("f", each) == bits)
+    return value
 
 
 def _name(run: str, tag: str) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 
 from airflow_tfsub.agent.store import ARRIVING, MARKER, Source, join, unique
 from airflow_tfsub.errors import ModelError
+from airflow_tfsub.models.gate import Served, Terms
 from airflow_tfsub.models.metrics import Metrics
 from airflow_tfsub.models.saved_model import GRAPH, Signatures, check_model
 from airflow_tfsub.spec.export import SAVED_MODEL
@@ -36,7 +37,12 @@ class Manifest(Stored):
     inputs: list[str] = []
     metrics: Metrics = {}
     signatures: Signatures = {}
+    gate: Terms = Terms()
     reasons: list[str] = []  # why it was rejected
+
+    @property
+    def candidate(self) -> Served:
+        return Served(self.version, self.metrics, self.signatures)
 
 
 class Repository:

@@ -37,7 +37,7 @@ class ModelExportOperator(JobOperator):
     """
 
     TRAINING = False
-    ARGUMENTS = (*_OWN, *(name for name in COMMON_ARGUMENTS if name not in _NOT_OURS))
+    ARGUMENTS = (*_OWN, "legacy_keras", *(name for name in COMMON_ARGUMENTS if name not in _NOT_OURS))
     template_fields = template_fields(*ARGUMENTS)
     ui_color = "#d5e8d4"
 
@@ -53,6 +53,7 @@ class ModelExportOperator(JobOperator):
         check_signature: bool | Any = None,
         on_reject: str | Any = None,
         keep: int | Any = None,
+        legacy_keras: bool | Any = None,
         **kwargs: Any,
     ) -> None:
         if other := next((each for each in _NOT_OURS if each in kwargs), None):
@@ -70,6 +71,7 @@ class ModelExportOperator(JobOperator):
         self.check_signature = check_signature
         self.on_reject = on_reject
         self.keep = keep
+        self.legacy_keras = legacy_keras
         with naming(self.task_id):
             self.check(self.early_arguments(self.ARGUMENTS), self.dag_folder)
 

@@ -20,7 +20,8 @@ _ARGUMENTS = ("name", "version", "startup_timeout")
 class ModelRollbackOperator(WaitingOperator):
     """Move a running service to the version that it served before, without dropping a request.
 
-    :param name: the service's name, or a ModelServeOperator's output.
+    :param name: the service's name, or a ModelServeOperator's output. Then the task is skipped if the service has
+        left that output's version already.
     :param version: the version to go to instead.
     :param startup_timeout: until every replica serves it.
     """
@@ -48,6 +49,7 @@ class ModelRollbackOperator(WaitingOperator):
             self.follow_connection(self.name)
             service = Service(self.site(), spec.name)
             asker = self.origin(context, service.site).prefix
-            rollout = roll_back(service, spec.version, asker, spec.startup_timeout)
+            undo = self.name.get("version") if isinstance(self.name, dict) else None
+            rollout = roll_back(service, spec.version, asker, spec.startup_timeout, undo)
             self.log.info("Taking service %s back to version %s", spec.name, rollout.version)
             return self.wait_for(watch_of(self.conn_id, spec.name, rollout), context, began)

@@ -66,6 +66,6 @@ class ModelServeOperator(HostingOperator):
         with no_useless_retries():
             spec = self.check(self.arguments(self.ARGUMENTS), folder)
             service = Service(self.site(), spec.name or spec.model.name)
-            rollout = serve(service, spec, folder)
+            rollout = serve(service, spec, folder, self.origin(context, service.site).prefix)
             self.log.info("Bringing service %s to version %s of %s", service.name, rollout.version, spec.model.name)
             return self.wait_for(watch_of(self.conn_id, service.name, rollout, self.wait), context, began)

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from airflow_tfsub.agent.store import Store, join, local_file
 from airflow_tfsub.backends.site import Site
 from airflow_tfsub.errors import ModelError
-from airflow_tfsub.models.metrics import read_metrics
 from airflow_tfsub.models.saved_model import GRAPH
+from airflow_tfsub.release.export import check_publisher, metrics_of
 from airflow_tfsub.storage.stores import Stores
 
-KERAS_SUFFIXES = (".keras", ".h5")
-_EXPORT_KERAS = """
-import os, sys, tensorflow as tf
+# A .weights.h5 file has no model in it.
+_KERAS_FILE = r".*(\.keras|(?<!\.weights)\.h5)"
+_EXPORT_KERAS = f"""
+import os, re, sys, tensorflow as tf
 path, out = sys.argv[1:]
 if os.path.isdir(path):
-    [path] = [os.path.join(path, name) for name in os.listdir(path) if name.endswith((".keras", ".h5"))]
+    [path] = [os.path.join(path, name) for name in os.listdir(path) if re.fullmatch({_KERAS_FILE!r}, name)]
 tf.keras.models.load_model(path, compile=False).export(out)
 """
 KERAS_COMMAND = ["python", "-c", _EXPORT_KERAS, "%input_path%", "%saved_model_path%"]
@@ -34,7 +36,7 @@ def is_keras(store: Store, uri: str) -> bool:
     """A Keras file, or a folder with just one and no SavedModel."""
     found = store.stat(uri)
     entries = store.entries(uri) if found and found.is_folder else [found] if found else []
-    if sum(not each.is_folder and each.name.endswith(KERAS_SUFFIXES) for each in entries) != 1:
+    if sum(1 for each in entries if not each.is_folder and re.fullmatch(_KERAS_FILE, each.name)) != 1:
         return False
     return not any(file.name.rpartition("/")[2] == GRAPH for file in store.walk(uri))
 
@@ -63,15 +65,14 @@ def within_reach(site: Site, stores: Stores | None, uri: str, task: str) -> str:
 def converted(model: object, store: Store, uri: str, job: Mapping[str, Any]) -> dict[str, Any]:
     """As a training task's output. Where the conversion reports metrics, they win."""
     trained = dict(model) if isinstance(model, Mapping) else {}
-    found = store.stat(uri)
-    own = trained["metrics"] if "metrics" in trained else read_metrics(store, uri) if found and found.is_folder else {}
+    check_publisher(store, uri, trained)
     if not job["saved_model_path"]:
         raise ModelError("command: it ended well and wrote no model. It must write one to %saved_model_path%.")
     return {
         "job": job["job"],
         "trained_by": trained.get("job"),
         "saved_model_path": job["saved_model_path"],
-        "metrics": {**own, **job["metrics"]},
+        "metrics": {**metrics_of(trained, store, uri), **job["metrics"]},
         "code_hash": trained.get("code_hash") or job["code_hash"],
         "inputs": trained.get("inputs") or [uri],
     }

@@ -12,15 +12,15 @@ from typing import Any
 
 from airflow_tfsub.agent.store import Store, is_moving, join
 from airflow_tfsub.backends.site import Site
-from airflow_tfsub.errors import FormatError, ModelError, ModelRejected, SpecError, Unavailable
+from airflow_tfsub.errors import FormatError, ModelError, ModelRejected, SpecError
 from airflow_tfsub.models import gate
-from airflow_tfsub.models.metrics import read_metrics
+from airflow_tfsub.models.metrics import Metrics, given_metrics, read_metrics
 from airflow_tfsub.models.repository import MANIFEST, Manifest, Repository
 from airflow_tfsub.models.saved_model import check_model, find_model
 from airflow_tfsub.release.usage import Usage, retain
-from airflow_tfsub.serving.service import Service
 from airflow_tfsub.spec.export import SAVED_MODEL, ExportSpec
 from airflow_tfsub.spec.software import absolute
+from airflow_tfsub.spec.values import suggestion
 from airflow_tfsub.storage.published import publisher_of
 from airflow_tfsub.storage.stores import Stores
 
@@ -41,7 +41,7 @@ def export_model(
     site.workspace.require("conn_id", "the model repository needs")
     store, location = (stores or site.workspace.stores).store(spec.model, "model"), absolute(spec.model, folder)
     trained = given["model"] if isinstance(given["model"], Mapping) else {}
-    _check_publisher(store, location, trained)
+    check_publisher(store, location, trained)
     source = find_model(store, location) if spec.format == SAVED_MODEL else _plain_files(store, location)
     identity = json.dumps([dict(run), source, list(store.walk(source))], sort_keys=True)
     manifest = Manifest(
@@ -55,25 +55,25 @@ def export_model(
         job=trained.get("trained_by") or trained.get("job"),
         code_hash=trained.get("code_hash"),
         inputs=trained.get("inputs", []),
-        metrics=trained["metrics"] if "metrics" in trained else read_metrics(store, source),
+        metrics=metrics_of(trained, store, source, location),
         signatures=check_model(store, source) if spec.format == SAVED_MODEL else {},
     )
     # Before the gate, which would compare a retry's model with itself.
     if earlier := repository.published(spec.name, manifest.export_id):
         manifest = earlier
-    elif reasons := _judge(site, spec, manifest, emit):
-        kept = repository.reject(manifest.but(reasons=reasons), store)
+    elif (manifest := _judged(site, spec, manifest, emit)).reasons:
+        kept = repository.reject(manifest, store)
         _tidy(site, spec, manifest, emit)
-        raise ModelRejected(f"The model was not published, and is kept in {kept}.\n" + "\n".join(reasons))
+        raise ModelRejected(f"The model was not published, and is kept in {kept}.\n" + "\n".join(manifest.reasons))
     else:
-        manifest = repository.publish(manifest, store, lambda: _check_publisher(store, location, trained))
+        manifest = repository.publish(manifest, store, lambda: check_publisher(store, location, trained))
         repository.remove(repository.rejected_uri(manifest))
     _tidy(site, spec, manifest, emit)
     uri = repository.uri(manifest.name, manifest.version)
     return {"name": manifest.name, "version": manifest.version, "uri": uri, "metrics": manifest.metrics}
 
 
-def _check_publisher(store: Store, location: str, trained: Mapping[str, Any]) -> None:
+def check_publisher(store: Store, location: str, trained: Mapping[str, Any]) -> None:
     """A job's metrics must not vouch for another's weights."""
     publisher = publisher_of(store, location) if "job" in trained else None
     if publisher and publisher[0] != trained["job"]:
@@ -81,6 +81,18 @@ def _check_publisher(store: Store, location: str, trained: Mapping[str, Any]) ->
             f"model: job {publisher[0]} has replaced what {trained['job']} wrote to {location}. Give each run "
             "its own saved_model_path, or leave it out."
         )
+
+
+def metrics_of(trained: Mapping[str, Any], store: Store, *folders: str) -> Metrics:
+    """A task's, or else those in the first of the model's folders that has any. It may be a version itself."""
+    if isinstance(trained.get("metrics"), Mapping):
+        return given_metrics(trained["metrics"])
+    for folder in (each for each in folders if (found := store.stat(each)) and found.is_folder):
+        with contextlib.suppress(FileNotFoundError, FormatError):
+            return Manifest.from_bytes(store.read(join(folder, MANIFEST)), folder).metrics
+        if metrics := read_metrics(store, folder):
+            return metrics
+    return {}
 
 
 def _plain_files(store: Store, uri: str) -> str:
@@ -95,32 +107,31 @@ def _plain_files(store: Store, uri: str) -> str:
     return uri
 
 
-def _judge(site: Site, spec: ExportSpec, manifest: Manifest, emit: Callable[[str], None]) -> list[str]:
+def _judged(site: Site, spec: ExportSpec, manifest: Manifest, emit: Callable[[str], None]) -> Manifest:
     served = _served(site, spec)
     for line in gate.side_by_side(spec.require, manifest.metrics, served):
         emit(line)
     if not served:
         emit(f"No version of {spec.name} is served on this connection, so there is none to compare with.")
-    reasons = list(gate.unmet(spec.require, manifest.metrics, served))
-    if spec.check_signature:
-        reasons += [reason for each in served for reason in gate.breaks(manifest.signatures, each)]
-    return reasons
+    terms = gate.Terms(spec.require, spec.check_signature, spec.service, [each.version for each in served])
+    return manifest.but(gate=terms, reasons=terms.reasons(manifest.candidate, served))
 
 
 def _served(site: Site, spec: ExportSpec) -> list[gate.Served]:
-    workspace, repository = site.workspace, Repository(site.workspace)
-    for name in Usage.of(workspace, spec.name).coming:
-        # A rollout that nobody waited for may have ended long ago.
-        with contextlib.suppress(Unavailable):
-            Service(site, name).advance()
-    versions = Usage.of(workspace, spec.name).served
-    if spec.service and versions and spec.service not in workspace.folders(workspace.services):
-        raise SpecError(f'service: there is no "{spec.service}". {spec.name} is served by: {", ".join(versions)}.')
+    """With those on their way into service. Where all is stopped, those that were served last."""
+    workspace, repository, usage = site.workspace, Repository(site.workspace), Usage.of(site.workspace, spec.name)
+    services = {*usage.served, *usage.coming, *usage.stopped}
+    if spec.service and services and spec.service not in services:
+        raise SpecError(f'service: "{spec.service}" does not serve {spec.name}. {suggestion(spec.service, services)}')
+
+    def chosen(*uses: dict[str, int]) -> set[int]:
+        return {version for each in uses for name, version in each.items() if spec.service in (None, name)}
+
     found = []
-    for version in sorted({number for name, number in versions.items() if spec.service in (None, name)}):
+    for version in sorted(chosen(usage.served, usage.coming) or chosen(usage.stopped)):
         uri, manifest = repository.uri(spec.name, version), repository.manifest(spec.name, version)
         if manifest:
-            found.append(gate.Served(version, manifest.metrics, manifest.signatures))
+            found.append(manifest.candidate)
         else:
             there = spec.format == SAVED_MODEL and workspace.store.stat(uri)
             signatures = check_model(workspace.store, uri) if there else {}

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import time
 from dataclasses import dataclass, field
 from typing import Any
 
 from airflow_tfsub.models.repository import Manifest, Repository
-from airflow_tfsub.serving.record import all_records
+from airflow_tfsub.serving.planning import launch_folder
+from airflow_tfsub.serving.record import ServiceRecord, all_records
+from airflow_tfsub.storage.records import read_report
 from airflow_tfsub.storage.workspace import Workspace
 
 
@@ -17,21 +20,34 @@ class Usage:
     served: dict[str, int] = field(default_factory=dict)
     coming: dict[str, int] = field(default_factory=dict)  # after wait=False, it may be served already
     previous: dict[str, int] = field(default_factory=dict)
+    stopped: dict[str, int] = field(default_factory=dict)  # what each served last
 
     @classmethod
     def of(cls, workspace: Workspace, model: str) -> Usage:
         usage = cls()
         for record in all_records(workspace):
             if record.model == model and record.target:
-                usage.served[record.name] = record.target.version
+                (usage.served if record.live else usage.stopped)[record.name] = record.target.version
             if record.model == model and record.earlier:
                 usage.previous[record.name] = record.earlier[-1].version
-            if record.rollout and record.rollout.replicas.model == model:
+            if record.rollout and record.rollout.replicas.model == model and not _has_failed(workspace, record):
                 usage.coming[record.name] = record.rollout.version
         return usage
 
     def __contains__(self, version: int) -> bool:
-        return any(version in each.values() for each in (self.served, self.coming, self.previous))
+        return any(version in each.values() for each in (self.served, self.coming, self.previous, self.stopped))
+
+
+def _has_failed(workspace: Workspace, record: ServiceRecord) -> bool:
+    """Its record does not say so if nobody has watched it."""
+    rollout = record.rollout
+    assert rollout is not None
+    folder = launch_folder(workspace, record.name, rollout.replicas.launch)
+    reports = [read_report(folder, name) for name in rollout.replicas.names]
+    passed = all(each and each.answered == rollout.id for each in reports)
+    return any(each and each.refused == rollout.id for each in reports) or (
+        time.time() > record.deadline and not passed
+    )
 
 
 def retain(workspace: Workspace, manifest: Manifest, keep: int) -> list[int]:

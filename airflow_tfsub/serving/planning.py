@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
+import logging
 import os
 import re
 
 from airflow_tfsub.agent import board, command, tf_serving
+from airflow_tfsub.agent.in_a_pod import PROXY_PORT
 from airflow_tfsub.agent.kubernetes import MODELS_FOLDER
 from airflow_tfsub.agent.plan import (
     BOARD,
@@ -36,10 +38,13 @@ from airflow_tfsub.spec.commands import script_of
 from airflow_tfsub.spec.service import BoardSpec, Hosting, ServiceSpec
 from airflow_tfsub.spec.software import absolute
 from airflow_tfsub.spec.yarn import Placement
+from airflow_tfsub.storage.workspace import Workspace
+
+log = logging.getLogger(__name__)
 
 
-def launch_folder(site: Site, service: str, launch: str) -> Folder:
-    return Folder(site.workspace.store, join(site.workspace.services, service, "launches", launch))
+def launch_folder(workspace: Workspace, service: str, launch: str) -> Folder:
+    return Folder(workspace.store, join(workspace.services, service, "launches", launch))
 
 
 def prepare_replicas(site: Site, service: str, spec: ServiceSpec | BoardSpec, folder: str) -> Replicas:
@@ -47,7 +52,7 @@ def prepare_replicas(site: Site, service: str, spec: ServiceSpec | BoardSpec, fo
     beside = bool(spec.image and site.backend.runs_pods and kind in (TENSORFLOW_SERVING, ENTRY_POINT))
     hosting, shelf = spec.hosting(folder), Shelf(site.workspace)
     name = launch_name(name_prefix(service, f"{site.workspace.uri} {service}"))
-    replicas = Replicas(name, kind, hosting, Bundles(pack_program(shelf, "agent")), beside=beside)
+    replicas = Replicas(name, kind, hosting, Bundles(pack_program(shelf, "agent")), beside=beside, access=_access(site))
     if max(*ports(site, replicas), *ports(site, replicas, grpc=True)) > 65535:
         raise SpecError(f"port: {spec.replicas} replicas on one machine take {spec.port} and up. Choose a lower one.")
     if not beside:
@@ -65,6 +70,14 @@ def prepare_replicas(site: Site, service: str, spec: ServiceSpec | BoardSpec, fo
     builtin = pack_program(shelf, "serving/server") if kind in ("auto", BUILTIN) else ""
     bundles = dataclasses.replace(replicas.bundles, code=code)
     return dataclasses.replace(replicas, model=spec.model.name, builtin=builtin, bundles=bundles)
+
+
+def _access(site: Site) -> str:
+    """A pod keeps the keys that it started with, so new ones take new pods. A key's id is no secret."""
+    keys = site.workspace.stores.s3.for_agents().get("keys") if site.backend.runs_pods else None
+    if keys and keys[2]:
+        log.warning("The S3 keys are temporary. Once they expire, a replica cannot restart until the next rollout.")
+    return hashlib.sha256(keys[0].encode()).hexdigest()[:12] if keys else ""
 
 
 def _kind(site: Site, spec: ServiceSpec) -> str:
@@ -95,8 +108,8 @@ def collide(site: Site, old: Replicas, new: Replicas) -> bool:
     return not site.backend.runs_pods and bool(taken & wanted or same_name)
 
 
-def make_plan(site: Site, service: str, replicas: Replicas, startup_timeout: float) -> Plan:
-    spec, bundles, folder = replicas.spec, replicas.bundles, launch_folder(site, service, replicas.launch).uri
+def make_plan(site: Site, service: str, replicas: Replicas) -> Plan:
+    spec, bundles, folder = replicas.spec, replicas.bundles, launch_folder(site.workspace, service, replicas.launch).uri
     host = EVERY_INTERFACE if replicas.beside else spec.host or site.backend.service_host
     server = ServerPlan(
         replicas.kind,
@@ -107,6 +120,7 @@ def make_plan(site: Site, service: str, replicas: Replicas, startup_timeout: flo
         replicas.builtin,
         spec.health_path or "/",
         replicas.beside,
+        limited=not site.backend.one_machine and not replicas.beside,
     )
     return Plan(
         folder=folder,
@@ -118,7 +132,6 @@ def make_plan(site: Site, service: str, replicas: Replicas, startup_timeout: flo
         packages=bundles.packages,
         packages_alone=bundles.packages_alone,
         server=server,
-        startup_timeout=startup_timeout,
     )
 
 
@@ -137,11 +150,12 @@ def make_launch(site: Site, service: str, replicas: Replicas) -> Launch:
         role = _beside(role, replicas, port, grpc_port)
     owner = hashlib.sha256(f"{site.workspace.uri} {service}".encode()).hexdigest()[:20]
     grpc_port = grpc_port if replicas.kind == TENSORFLOW_SERVING else 0
+    through = PROXY_PORT if replicas.kind == ENTRY_POINT else 0
     return Launch(
         name=replicas.launch,
         roles={replicas.role: role},
         agent=replicas.bundles.agent,
-        plan=launch_folder(site, service, replicas.launch).plan,
+        plan=launch_folder(site.workspace, service, replicas.launch).plan,
         bundles=(*replicas.bundles.uris, *filter(None, [replicas.builtin])),
         python=spec.python,
         service=True,
@@ -149,7 +163,7 @@ def make_launch(site: Site, service: str, replicas: Replicas) -> Launch:
         queue=spec.queue,
         yarn=spec.yarn,
         kubernetes=spec.kubernetes,
-        front=Front(owner, _dns_name(spec, service), bool(spec.dns_name), port, grpc_port, spec.ingress),
+        front=Front(owner, _dns_name(spec, service), bool(spec.dns_name), port, grpc_port, spec.ingress, through),
     )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import time
 from dataclasses import dataclass
 
 from airflow_tfsub.agent.plan import BOARD, Target
@@ -30,6 +31,7 @@ class Replicas:
     builtin: str = ""
     beside: bool = False
     pinned: int | None = None  # the only version that it can serve
+    access: str = ""  # changes with the keys that it is given for the workspace
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Replicas) and other.launch == self.launch
@@ -50,7 +52,7 @@ class Replicas:
 
         def essence(each: Replicas) -> object:
             bundles = dataclasses.replace(each.bundles, agent="")
-            return each.kind, each.model, each.pinned, each.spec.model_dump(), bundles
+            return each.kind, each.model, each.pinned, each.access, each.spec.model_dump(), bundles
 
         return essence(self) == essence(other)
 
@@ -60,7 +62,9 @@ class Rollout:
     id: str
     replicas: Replicas
     target: Target
+    seconds: float  # its startup_timeout
     back: bool = False  # it is a rollback
+    former_ids: tuple[str, ...] = ()  # of those for the same version that it has taken over
     displaced: Replicas | None = None  # they had to go first, and are started again if it fails
 
     @property
@@ -70,13 +74,14 @@ class Rollout:
 
 class ServiceRecord(Revised):
     name: str
+    conn_type: str = ""
     model: str = ""
     live: Replicas | None = None
-    target: Target | None = None  # what `live` serves
+    target: Target | None = None  # what `live` serves, or did before it was stopped
     request: str = ""  # the rollout that brought that
     earlier: list[Target] = []  # what a rollback goes back to, from the last
     withdrawn: list[int] = []  # versions that were rolled back
-    rollbacks: dict[str, int] = {}  # the version that each task went back to, so that its retry goes no further
+    asked: dict[str, int] = {}  # the version that each task has asked for, by which its retry is known
     rollout: Rollout | None = None  # under way
     deadline: float = 0  # of the newest rollout
     failures: dict[str, Failure] = {}  # by rollout
@@ -87,6 +92,9 @@ class ServiceRecord(Revised):
     def retiring(self, replicas: Replicas | None) -> ServiceRecord:
         return self.but(retired=[*self.retired, replicas.launch]) if replicas else self
 
+    def asking(self, asker: str, version: int) -> ServiceRecord:
+        return self.but(asked=dict([*self.asked.items(), (asker, version)][-REMEMBERED:]))
+
     def succeeded(self) -> ServiceRecord:
         rollout = self.rollout
         assert rollout is not None
@@ -94,7 +102,7 @@ class ServiceRecord(Revised):
         earlier, withdrawn = (self.earlier, self.withdrawn) if same else ([], [])
         if same and self.target and self.target.version != rollout.version:
             if rollout.back and rollout.target.precedes(self.target):
-                withdrawn = [*withdrawn, self.target.version]
+                withdrawn = [*withdrawn, *(e.version for e in (*earlier, self.target) if rollout.target.precedes(e))]
                 earlier = [each for each in earlier if each.precedes(rollout.target)]
             else:
                 earlier = [*earlier, self.target]
@@ -109,8 +117,8 @@ class ServiceRecord(Revised):
             exposed=False,
         )
 
-    def failed(self, problem: str, deadline: float) -> ServiceRecord:
-        """`deadline` is for the replicas that have to be started again, if there are any."""
+    def failed(self, problem: str, seconds: float) -> ServiceRecord:
+        """`seconds` are for the replicas that have to be started again, if there are any."""
         rollout, target = self.rollout, self.target
         assert rollout is not None
         what, after = f"take version {rollout.version}", "Nothing is served."
@@ -120,18 +128,20 @@ class ServiceRecord(Revised):
             after = f"Version {target.version} {'stays in service' if self.live else 'is started again'}."
         record = self.given_up(ServiceFailed, f"Service {self.name} did not {what}. {after}".strip() + f"\n{problem}")
         if rollout.displaced and target:
-            return record.but(rollout=Rollout(unique(), rollout.displaced.anew(), target), deadline=deadline)
+            restore = Rollout(unique(), rollout.displaced.anew(), target, seconds)
+            return record.but(rollout=restore, deadline=time.time() + seconds)
         return record
 
     def given_up(self, kind: type[TfsubError], message: str) -> ServiceRecord:
         assert self.rollout is not None
-        failures = [*self.failures.items(), (self.rollout.id, Failure.of(kind, message))][-REMEMBERED:]
+        own = dict.fromkeys([*self.rollout.former_ids, self.rollout.id], Failure.of(kind, message))
+        failures = [*self.failures.items(), *own.items()][-REMEMBERED:]
         record = self if self.rollout.replicas == self.live else self.retiring(self.rollout.replicas)
         return record.but(rollout=None, failures=dict(failures))
 
     def stopped(self) -> ServiceRecord:
         record = self.given_up(ServiceFailed, f"Service {self.name} was stopped.") if self.rollout else self
-        return record.retiring(record.live).but(live=None, target=None, earlier=[], exposed=True, settled_at=0)
+        return record.retiring(record.live).but(live=None, exposed=True, settled_at=0)
 
 
 def record_of(workspace: Workspace, service: str) -> Revisions[ServiceRecord]:

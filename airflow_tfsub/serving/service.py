@@ -35,6 +35,7 @@ class Service:
     def advance(self) -> ServiceRecord | None:
         """Do all that can be done without waiting."""
         record = self.revisions.load()
+        self._check_connection(record)
         while record:
             changed = self._step(record)
             if changed == record:
@@ -91,9 +92,14 @@ class Service:
         self._settle()
 
     def stop(self) -> None:
-        self.load()
+        self._check_connection(self.load())
         self.revisions.update(ServiceRecord.stopped)
         self._settle()
+
+    def _check_connection(self, record: ServiceRecord | None) -> None:
+        """Connections may share a workspace, and one must not take another's replicas for gone."""
+        if record and (record.live or record.rollout or record.retired) and record.conn_type != self.site.conn_type:
+            raise SpecError(f'conn_id: service {self.name} runs on a "{record.conn_type}" connection. Use that one.')
 
     def _settle(self) -> None:
         deadline = time.monotonic() + STOP_SECONDS
@@ -110,7 +116,7 @@ class Service:
             backend.expose(make_launch(self.site, self.name, live))
             return record.but(exposed=True, settled_at=time.time() + backend.front_seconds)
         if record.retired:
-            return self._retire(record) if time.time() >= record.settled_at else record
+            return self._retire(record) if time.time() >= record.settled_at + backend.drain_seconds else record
         return self._roll(record, rollout) if rollout else record
 
     def _retire(self, record: ServiceRecord) -> ServiceRecord:
@@ -124,28 +130,30 @@ class Service:
 
     def _roll(self, record: ServiceRecord, rollout: Rollout) -> ServiceRecord:
         in_place = rollout.replicas == record.live
-        self._desire(rollout.replicas, Desired(rollout.id, rollout.target, record.target if in_place else None))
+        self._desire(
+            rollout.replicas,
+            Desired(rollout.id, rollout.target, record.target if in_place else None, rollout.seconds + 30),
+        )
         status = Status.look(self.site, self.name, rollout.replicas)
         self.waiting = status.observation.reason
         if status.observation.state == State.MISSING and time.time() <= record.deadline:
             return self._submit(record, rollout.replicas)
         waiting = status.not_serving(rollout.version, rollout.id)
-        if not waiting:
+        problem = status.problem(rollout) if waiting else None
+        # One that nobody watched may have been served for days, and a replica is restarting only now.
+        if not waiting or (not problem and time.time() > record.deadline and status.has_passed(rollout)):
             return record.succeeded()
-        problem = status.problem(rollout)
         if not problem and time.time() > record.deadline:
             late = f"{waiting[0]} did not serve it within startup_timeout. {self.waiting or ''}"
             problem = status.with_lines(waiting[0], late.strip())
         return self._failed(record, problem) if problem else record
 
     def _submit(self, record: ServiceRecord, replicas: Replicas) -> ServiceRecord:
-        # The agents' own limit is for when nobody watches, and also holds for later rollouts.
-        limit = max(record.deadline - time.time(), self.site.settings.startup_timeout) + 30
         folder, launch = (
-            launch_folder(self.site, self.name, replicas.launch),
+            launch_folder(self.site.workspace, self.name, replicas.launch),
             make_launch(self.site, self.name, replicas),
         )
-        folder.store.write_json(folder.plan, make_plan(self.site, self.name, replicas, limit).to_json(), private=True)
+        folder.store.write_json(folder.plan, make_plan(self.site, self.name, replicas).to_json(), private=True)
         try:
             self.site.backend.submit(launch)
             if not record.live:
@@ -159,9 +167,9 @@ class Service:
         return record
 
     def _desire(self, replicas: Replicas, desired: Desired) -> None:
-        folder, content = launch_folder(self.site, self.name, replicas.launch), dataclasses.asdict(desired)
+        folder, content = launch_folder(self.site.workspace, self.name, replicas.launch), dataclasses.asdict(desired)
         if folder.store.read_json(folder.desired) != content:
             folder.store.write_json(folder.desired, content)
 
     def _failed(self, record: ServiceRecord, problem: str) -> ServiceRecord:
-        return record.failed(problem, time.time() + self.site.settings.startup_timeout)
+        return record.failed(problem, self.site.settings.startup_timeout)

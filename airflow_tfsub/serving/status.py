@@ -32,13 +32,23 @@ class Status:
     @classmethod
     def look(cls, site: Site, service: str, replicas: Replicas) -> Status:
         observation = site.backend.observe(replicas.launch)
-        folder = launch_folder(site, service, replicas.launch)
+        folder = launch_folder(site.workspace, service, replicas.launch)
         return cls(site, service, replicas, observation, {name: read_report(folder, name) for name in replicas.names})
 
     @property
     def is_mute(self) -> bool:
-        """They would not learn of a rollout either."""
-        return all(report and time.time() - report.heartbeat > MUTE_SECONDS for report in self.reports.values())
+        """One would not learn of a rollout either, or is gone and does not come back."""
+        return any(report and time.time() - report.heartbeat > MUTE_SECONDS for report in self.reports.values())
+
+    @property
+    def has_life(self) -> bool:
+        return any(
+            each and each.stage == RUNNING and time.time() - each.heartbeat < STALE_SECONDS
+            for each in self.reports.values()
+        )
+
+    def has_passed(self, rollout: Rollout) -> bool:
+        return all(report and report.answered == rollout.id for report in self.reports.values())
 
     def not_serving(self, version: int, request: str | None = None) -> list[str]:
         def serves(name: str, report: Report | None) -> bool:
@@ -71,7 +81,7 @@ class Status:
         return None
 
     def with_lines(self, name: str, problem: str) -> str:
-        folder = launch_folder(self.site, self.service, self.replicas.launch)
+        folder = launch_folder(self.site.workspace, self.service, self.replicas.launch)
         lines = last_lines(self.site.backend, self.replicas.launch, folder, name)
         return f"{problem}\nIts last lines:\n{quoted(lines)}" if lines else problem
 

@@ -6,7 +6,6 @@ import dataclasses
 import hashlib
 import json
 import math
-import re
 from typing import Any
 
 from airflow_tfsub.agent.plan import Target
@@ -18,14 +17,13 @@ from airflow_tfsub.models.repository import Repository
 from airflow_tfsub.models.saved_model import Signatures, check_model
 from airflow_tfsub.serving.record import ServiceRecord
 from airflow_tfsub.spec.export import FILES
-from airflow_tfsub.spec.service import BoardSpec, ServiceSpec
+from airflow_tfsub.spec.service import JOB_LABEL, BoardSpec, ServiceSpec
 from airflow_tfsub.spec.software import absolute
 
 MAX_SAMPLE_BYTES = 64 << 20
 # For a side that the signature leaves open. An image of one pixel would not pass a convolution.
 OPEN_SIDE, MAX_VALUES = 64, 5_000_000
 RUNS_SHOWN = 50
-_JOB_LABEL = "runs/"
 
 
 def model_target(site: Site, spec: ServiceSpec, record: ServiceRecord | None, folder: str) -> Target:
@@ -76,13 +74,7 @@ def request_for(signatures: Signatures) -> dict[str, Any]:
 
 
 def board_runs(site: Site, spec: BoardSpec, folder: str) -> dict[str, str]:
-    given = spec.log_dir
-    if "job" in given and isinstance(given.get("run"), dict):
-        run = given["run"]
-        parts = [run["dag_id"], run["run_id"], run["task_id"], run["map_index"] >= 0 and str(run["map_index"])]
-        label = "/".join(re.sub(r"[^\w.:+-]|^\.", "_", part)[:100] for part in parts if part)
-        given = {_JOB_LABEL + label: given["log_dir"]}
-    runs = {label: absolute(uri, folder) for label, uri in given.items()}
+    runs = {label: absolute(uri, folder) for label, uri in spec.log_dir.items()}
     for uri in runs.values():
         if not site.backend.stages(uri) and not (scheme_of(uri) == "file" and spec.kubernetes.mount_paths):
             raise SpecError(
@@ -93,7 +85,7 @@ def board_runs(site: Site, spec: BoardSpec, folder: str) -> dict[str, str]:
 
 def merged_runs(shown: dict[str, str], runs: dict[str, str]) -> dict[str, str]:
     """A job's run joins those that are shown. Folders that are given by name replace the earlier ones."""
-    jobs = {label: uri for label, uri in {**shown, **runs}.items() if label.startswith(_JOB_LABEL)}
+    jobs = {label: uri for label, uri in {**shown, **runs}.items() if label.startswith(JOB_LABEL)}
     named = {label: uri for label, uri in runs.items() if label not in jobs}
     named = named or {label: uri for label, uri in shown.items() if label not in jobs}
     return {**named, **dict(list(jobs.items())[-RUNS_SHOWN:])}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
@@ -19,11 +19,12 @@ from airflow_tfsub.spec.software import Name, Seconds, Settings, Software, Text,
 from airflow_tfsub.spec.yarn import YarnSpec
 
 BOARD_RESOURCES = Resources(2048)
-DNS_LABEL = re.compile(r"[a-z]([a-z0-9-]{0,61}[a-z0-9])?")
+JOB_LABEL = "runs/"
+_DNS_LABEL = re.compile(r"[a-z]([a-z0-9-]{0,61}[a-z0-9])?")
 
 
 def _dns_name(text: str) -> str:
-    if not DNS_LABEL.fullmatch(text):
+    if not _DNS_LABEL.fullmatch(text):
         raise ValueError(
             f"{values.shown(text)} is not one part of a DNS name. Use up to 63 lower-case letters, digits and '-', "
             "and start with a letter. The cluster adds the rest."
@@ -48,14 +49,24 @@ def _sample(value: object) -> bytes | str:
     return text.encode() if text[0] in "{[" else text
 
 
-def _runs(value: object) -> Any:
-    if isinstance(value, Mapping) and "job" in value:
-        if not value.get("log_dir"):
-            raise ValueError(f"job {value['job']} has no log_dir. After wait=False pass the sensor's output.")
-        return dict(value)
-    if isinstance(value, Mapping) and value:
-        return {values.name(label): values.text(uri) for label, uri in value.items()}
-    return {".": values.text(value)}
+def _runs(value: object) -> dict[str, str]:
+    """Folders by label. A job's is made from its run."""
+    if isinstance(value, Mapping) and value and "job" not in value:
+        return {values.name(label): values.location("log_dir")(each) for label, each in value.items()}
+    if not isinstance(value, Mapping | Sequence) or isinstance(value, str) or not value:
+        return {".": values.text(value)}
+    runs = {}
+    for job in [value] if isinstance(value, Mapping) else value:
+        if not (isinstance(job, Mapping) and job.get("log_dir") and job.get("run")):
+            raise ValueError(
+                f"{values.shown(job)} is not a finished job's output. After wait=False pass the sensor's output, and "
+                "give several folders as a dict."
+            )
+        run = job["run"]
+        parts = [run["dag_id"], run["run_id"], run["task_id"], run["map_index"] >= 0 and str(run["map_index"])]
+        label = "/".join(re.sub(r"[^\w.:+-]|^\.", "_", part)[:100] for part in parts if part)
+        runs[JOB_LABEL + label] = job["log_dir"]
+    return runs
 
 
 DnsName = Annotated[Text, AfterValidator(_dns_name)]
@@ -152,7 +163,7 @@ class ServiceSpec(Hosting):
 class BoardSpec(Hosting):
     REQUIRED = {"log_dir": "a folder of event files, a dict of them by label, or a training task's output"}
 
-    log_dir: Annotated[dict[str, Any], PlainValidator(_runs)] = {}
+    log_dir: Annotated[dict[str, str], PlainValidator(_runs)] = {}
     name: Name = "tensorboard"
     resources: ResourcesField = BOARD_RESOURCES
     startup_timeout: Seconds | None = None

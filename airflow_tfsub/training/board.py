@@ -8,6 +8,7 @@ import hashlib
 import logging
 import time
 
+from airflow_tfsub.agent.base import HEARTBEAT_SECONDS
 from airflow_tfsub.agent.board import USUAL_PORT
 from airflow_tfsub.agent.plan import (
     BOARD,
@@ -46,6 +47,7 @@ class Board:
 
     def __init__(self, site: Site, record: JobRecord, spec: JobsBoard) -> None:
         self._site, self._record, self._spec = site, record, spec
+        self._bundles = record.work.board_bundles or Bundles(record.work.bundles.agent)
         self.name = name_prefix(BOARD, record.launch)
         self._attempt = attempt_folder(site, record.name, record.attempt)
         self._folder = Folder(site.workspace.store, join(self._attempt, BOARD))
@@ -58,7 +60,10 @@ class Board:
         backend, folder, launch = self._site.backend, self._folder, self.launch()
         try:
             self._make_room()
-            folder.store.write_json(folder.desired, dataclasses.asdict(Desired("show", Target(runs=self._runs()))))
+            folder.store.write_json(
+                folder.desired,
+                dataclasses.asdict(Desired("show", Target(runs=self._runs()), None, self._record.work.startup_timeout)),
+            )
             folder.store.write_json(folder.plan, self._plan(launch).to_json(), private=True)
             backend.submit(launch)
             backend.expose(launch)
@@ -81,7 +86,7 @@ class Board:
 
     def url(self) -> str | None:
         report = read_report(self._folder, REPLICA)
-        if not report or report.stage != RUNNING:
+        if not report or report.stage != RUNNING or time.time() - report.heartbeat > 12 * HEARTBEAT_SECONDS:
             return None
         named = self._site.backend.addresses(self.launch())[0]
         host = report.dns_name.replace("-0.", ".", 1) if report.dns_name and self._spec.dns_name else report.host
@@ -108,11 +113,11 @@ class Board:
         leader, pods = like_the_leader(spec)
         front = None
         if own.dns_name or own.ingress:
-            name = own.dns_name or self.name
+            name = own.dns_name or f"{self.name}-web"
             owner = hashlib.sha256(f"{self._site.workspace.uri} {BOARD}/{name}".encode()).hexdigest()[:20]
             front = Front(owner, name, bool(own.dns_name), USUAL_PORT, ingress=own.ingress)
         pod = leader.pod if spec.manifest and not own.kubernetes.model_fields_set else own.kubernetes
-        image = own.image or (leader.image if spec.manifest else spec.image or leader.image)
+        image = own.image or leader.image
         labels = {"deployment": record.origin.deployment, BOARD: record.name}
         address = own.dns_name or (own.ingress and own.ingress.host)
         return Launch(
@@ -132,12 +137,6 @@ class Board:
             unattended=True,
         )
 
-    @property
-    def _bundles(self) -> Bundles:
-        """The job's packages were resolved for the job's image."""
-        bundles = dataclasses.replace(self._record.work.bundles, code=None, files=(), mounted={})
-        return Bundles(bundles.agent) if self._spec.image else bundles
-
     def _plan(self, launch: Launch) -> Plan:
         backend, spec, bundles = self._site.backend, self._record.work.spec, self._bundles
         job = BoardsJob(self._attempt, spec.replica_names()[0], self._spec.keep_for)
@@ -151,7 +150,6 @@ class Board:
             packages=bundles.packages,
             packages_alone=bundles.packages_alone,
             server=ServerPlan(BOARD, backend.service_host, [port], [0], job=job),
-            startup_timeout=self._record.work.startup_timeout,
             lifetime=launch.lifetime,
         )
 

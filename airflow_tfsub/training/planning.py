@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
 from posixpath import normpath
 
 from airflow_tfsub.agent.command import PATHS
@@ -14,10 +15,11 @@ from airflow_tfsub.bundle.code import pack_code, pack_file
 from airflow_tfsub.bundle.probing import Probe
 from airflow_tfsub.bundle.shelf import Shelf
 from airflow_tfsub.bundle.software import Bundles, Needs, pack_software
-from airflow_tfsub.errors import SpecError
+from airflow_tfsub.errors import SpecError, TfsubError
 from airflow_tfsub.spec.commands import script_of
 from airflow_tfsub.spec.job import JobSpec
 from airflow_tfsub.spec.kubernetes import KubernetesSpec, PodSettings
+from airflow_tfsub.spec.software import Software
 from airflow_tfsub.training.awaiting import awaited_roles
 from airflow_tfsub.training.checkpoint_claims import Claim
 from airflow_tfsub.training.paths import (
@@ -32,6 +34,8 @@ from airflow_tfsub.training.paths import (
     snapshots_folder,
 )
 from airflow_tfsub.training.record import JobRecord, Work
+
+log = logging.getLogger(__name__)
 
 _NO_LIMIT = 1e9
 _TO_START = ("imagePullSecrets", "serviceAccountName", "securityContext", "nodeSelector", "tolerations")
@@ -58,7 +62,12 @@ def prepare_work(site: Site, spec: JobSpec, folder: str, training: bool = True, 
     if not dry:
         (check_paths if work.reporting else check_without_workspace)(site, spec)
     bundles = _pack(site, work, folder, Shelf(site.workspace, dry))
-    return dataclasses.replace(work, bundles=bundles, shared_folder=shared_folder(site, spec))
+    work = dataclasses.replace(work, bundles=bundles, shared_folder=shared_folder(site, spec))
+    return (
+        dataclasses.replace(work, board_bundles=_pack_for_board(site, work, Shelf(site.workspace, dry)))
+        if spec.board
+        else work
+    )
 
 
 def watch_only(site: Site, reference: str) -> Work:
@@ -83,9 +92,24 @@ def _pack(site: Site, work: Work, folder: str, shelf: Shelf) -> Bundles:
     limits = (work.queue_timeout, work.startup_timeout)
     like, pods = like_the_leader(spec)
     probe = Probe(site, like, spec.python, *limits, spec.queue, spec.yarn, spec.scheduler, pods)
-    needs = Needs(work.training, spec.legacy_keras, tensorboard=bool(spec.board and not spec.board.image))
-    bundles = pack_software(shelf, spec, [folder, spec.code or folder], probe, needs)
+    bundles = pack_software(shelf, spec, [folder, spec.code or folder], probe, Needs(work.training, spec.legacy_keras))
     return dataclasses.replace(bundles, code=code, files=tuple(files.values()), mounted=mounted)
+
+
+def _pack_for_board(site: Site, work: Work, shelf: Shelf) -> Bundles:
+    """Apart from the job's packages, so that it can neither change them nor keep the job from starting."""
+    spec, (like, pods) = work.spec, like_the_leader(work.spec)
+    image = spec.board and spec.board.image
+    like = dataclasses.replace(like, image=image or like.image)
+    probe = Probe(
+        site, like, spec.python, work.queue_timeout, work.startup_timeout, spec.queue, spec.yarn, spec.scheduler, pods
+    )
+    try:
+        own = Software(environment=None if image else spec.environment)
+        return pack_software(shelf, own, [], probe, Needs(tensorflow=False, tensorboard=True))
+    except TfsubError as error:
+        log.warning("TensorBoard could not be added, and runs only if the job's own packages have it: %s", error)
+        return dataclasses.replace(work.bundles, code=None, files=(), mounted={})
 
 
 def like_the_leader(spec: JobSpec) -> tuple[RoleLaunch, KubernetesSpec]:

@@ -38,6 +38,7 @@ class Work:
     timeout: float
     training: bool = True  # data preparation gets no TF_CONFIG, and no checkpoints are kept for it
     shared_folder: str | None = None  # where parameter servers save, if the workspace will not do
+    board_bundles: Bundles | None = None
     reporting: bool = True  # otherwise it has no agent or no workspace, and its verdict and its output are its pods'
 
     @property

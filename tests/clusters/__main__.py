@@ -34,7 +34,8 @@ def on_yarn(full):
     with running.hadoop() as cluster:
         check(running.on_edge(cluster, *together(plain)))
         check(running.on_edge(cluster, *PYTEST, "-m", f"{plain} and alone"))
-    for marker, options in {"secured": {"secure": True}, "failover": {"failover": True}}.items() if full else ():
+    kinds = {"secured": {"secure": True}, "failover": {"failover": True}, "tokens": {"secure": True, "failover": True}}
+    for marker, options in kinds.items() if full else ():
         with running.hadoop(**options) as cluster:
             check(running.on_edge(cluster, *PYTEST, "-m", marker))
 

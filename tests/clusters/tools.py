@@ -10,6 +10,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 CACHE = ROOT / ".cache"
 WEED = CACHE / "seaweedfs" / "bin" / "weed"
+KSERVE = CACHE / "kserve"
 SKEIN = CACHE / "skein"
 # Debian's package for each program.
 _HADOOP = {"ip": "iproute2", "curl": "curl", "java": "default-jre-headless", "mvn": "maven", "setpriv": "util-linux"}
@@ -57,6 +58,14 @@ def seaweedfs():
     """Without micromamba its tests are skipped, and in CI they fail."""
     if not WEED.exists() and shutil.which("micromamba"):
         conda(WEED.parents[1], "seaweedfs")
+
+
+def kserve():
+    """To be laid over this environment, whose TensorFlow it then uses."""
+    uv = Path(sys.executable).with_name("uv")
+    if not (KSERVE / "kserve").exists():
+        install = [uv, "pip", "install", "-q", "--compile-bytecode", "--python", sys.executable, "--target", KSERVE]
+        subprocess.run([*install, "kserve==0.21.0"], check=True)
 
 
 def skein():

@@ -69,7 +69,7 @@ def test_tensorflow_servings_image_needs_no_python_and_keeps_its_address(site, k
 def test_an_images_own_entry_point_gets_new_pods_for_each_version(site, kube, cluster):
     given = {**OWN, "image": SERVING, "port": 9000}
     [endpoint] = serve(site, publish_factor(site, 2), **given)["endpoints"]
-    with Load([endpoint], kept_alive=False) as load:
+    with Load([endpoint]) as load:
         for unfit, message in {-1: "500: the weights are spoilt", "x": "container server ended.*ValueError"}.items():
             with pytest.raises(ServiceFailed, match=f"(?s)Version 1 stays in service.*{message}"):
                 serve(site, publish_factor(site, unfit), **given)

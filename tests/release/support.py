@@ -34,9 +34,9 @@ def publish_factor(site, factor, **more):
         return publish(site, folder, format="files", **more)
 
 
-def begin(site, model, **arguments):
+def begin(site, model, asker="", **arguments):
     spec = ServiceSpec.parse({"model": model, **SMALL, **arguments})
-    return rollouts.serve(Service(site, spec.name or "m"), spec, "/")
+    return rollouts.serve(Service(site, spec.name or "m"), spec, "/", asker)
 
 
 def finish(site, rollout, name="m"):

@@ -1,18 +1,20 @@
 import json
 import math
+import shutil
 from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from airflow_tfsub.errors import ModelRejected, SpecError
+from airflow_tfsub.errors import ModelRejected, ModelSuperseded, SpecError
 from airflow_tfsub.models import gate
 from airflow_tfsub.models.repository import Repository
 from airflow_tfsub.release.export import export_model
+from airflow_tfsub.serving.service import Service
 from airflow_tfsub.serving.targets import request_for
 from airflow_tfsub.spec.export import ExportSpec
-from tests.release.support import publish, serve
+from tests.release.support import OWN_COMMAND, begin, events, finish, publish, publish_factor, serve
 
 
 def thresholds(text):
@@ -109,7 +111,7 @@ def test_a_worse_model_is_kept_with_its_reasons_where_no_server_looks(site, made
         publish(site, made / "other_signature", keep=1)
     assert len(repository.rejected("m")) == 1
     assert publish(site, made / "other_signature", check_signature=False)["version"] == 3
-    with pytest.raises(SpecError, match=r'service: there is no "mm". m is served by: m'):
+    with pytest.raises(SpecError, match=r'service: "mm" does not serve m. Did you mean "m"'):
         publish(site, made / "double", service="mm")
 
 
@@ -117,3 +119,30 @@ def test_a_retry_is_not_compared_with_itself(site, made, real_server):
     better = {"model": {"uri": str(made / "double"), "metrics": {"a": 1}}, "name": "m", "require": {"a": "> served"}}
     serve(site, export_model(site, better, "/", {}))
     assert export_model(site, better, "/", {})["version"] == 1
+
+
+def test_a_version_is_compared_with_one_that_is_coming_one_that_came_since_and_one_that_was_stopped(site):
+    def export(accuracy, **more):
+        return publish_factor(site, 2, metrics={"a": accuracy}, require={"a": ">= served"}, **more)
+
+    serve(site, export(0.5), **OWN_COMMAND)
+    better, later = export(0.9), export(0.6)
+    rollout = begin(site, better, **OWN_COMMAND)
+    with pytest.raises(ModelRejected, match=r"version 2 has 0.9"):
+        export(0.7)
+    finish(site, rollout)
+    with pytest.raises(ModelSuperseded, match=r"has come since version 3 passed the gate. a is 0.6"):
+        begin(site, later, **OWN_COMMAND)
+    Service(site, "m").stop()
+    with pytest.raises(ModelRejected, match=r"version 2 has 0.9"):
+        export(0.7, keep=1)
+    assert Repository(site.workspace).versions("m") == [1, 2, 3]
+
+
+def test_metrics_count_as_they_were_meant_wherever_they_come_from(site, made, tmp_path):
+    shutil.copytree(made / "double", tmp_path / "out" / "1")
+    (tmp_path / "out" / "events.out.tfevents.1").write_bytes(events(tmp_path, 0.9))
+    first = publish(site, tmp_path / "out", require={"loss": ">= 0.9"})
+    assert first["metrics"] == publish(site, first["uri"])["metrics"] == {"loss": 0.9}
+    with pytest.raises(ModelRejected, match="a is not a number"):
+        publish(site, made / "double", metrics={"a": math.inf, "note": "text"}, require={"a": ">= 0.9"})

@@ -1,5 +1,6 @@
 """Which version a service ends up with, when runs overlap, tasks are retried and replicas die."""
 
+import dataclasses
 import json
 import os
 import signal
@@ -12,7 +13,7 @@ import pytest
 
 from airflow_tfsub.errors import ModelError, ModelSuperseded, ServiceFailed, SpecError
 from airflow_tfsub.models.repository import Repository
-from airflow_tfsub.serving import status
+from airflow_tfsub.serving import rollouts, status
 from airflow_tfsub.serving.service import Service
 from tests.release import support
 from tests.release.support import OWN_COMMAND, factor, finish, publish_factor, roll_back
@@ -70,6 +71,44 @@ def test_a_rollback_goes_one_step_for_each_task_however_often_that_is_tried(site
     Service(site, "m").stop()
     with pytest.raises(SpecError, match="serves nothing to go back from"):
         roll_back(site, 2)
+
+
+def test_a_rollback_undoes_only_the_version_that_it_is_about_and_no_retry_brings_that_back(site):
+    serve(site, publish_factor(site, 2))
+    serve(site, second := publish_factor(site, 3), asker="task")
+    with pytest.raises(ModelSuperseded, match="has left version 1 for 2"):
+        rollouts.roll_back(Service(site, "m"), None, "late", undo=1)
+    coming = support.begin(site, publish_factor(site, 4), **{**OWN_COMMAND, "sample": {"seconds": 600}})
+    assert roll_back(site)["version"] == serve(site, "m")["version"] == 2
+    with pytest.raises(ModelSuperseded, match="A rollback to version 2"):
+        finish(site, coming)
+    assert roll_back(site)["version"] == 1
+    with pytest.raises(ModelSuperseded, match="rolled back since an earlier try"):
+        begin(site, second, asker="task")
+    assert serve(site, second, asker="another task")["version"] == 2
+
+
+def test_each_task_that_asked_for_a_broken_version_fails(site):
+    serve(site, publish_factor(site, 2))
+    broken = publish_factor(site, -1)
+    for rollout in [begin(site, broken), begin(site, broken)]:
+        with pytest.raises(ServiceFailed, match="cannot predict"):
+            finish(site, rollout)
+
+
+def test_a_rollout_that_nobody_watched_is_not_failed_for_a_restart_long_after(site):
+    rollout, service = begin(site, publish_factor(site, 2)), Service(site, "m")
+    assert service.is_submitted()
+    eventually(lambda: any(Path(site.workspace.services).rglob("server-0.json")) and report(site)["answered"])
+    service.revisions.update(lambda record: record.but(deadline=0))
+    kill_replica(site)
+    assert service.advance().request == rollout.id
+
+
+def test_another_kind_of_connection_to_the_workspace_leaves_a_service_alone(site):
+    serve(site, publish_factor(site, 2))
+    with pytest.raises(SpecError, match='runs on a "tfsub_local" connection'):
+        Service(dataclasses.replace(site, conn_type="kubernetes"), "m").stop()
 
 
 def test_retention_spares_what_is_served_what_comes_and_what_a_rollback_needs(site):

@@ -136,6 +136,8 @@ def test_replicas_that_had_to_make_room_for_ones_that_fail_are_started_again(sit
     [endpoint] = serve(site, publish_factor(site, 2), **fixed)["endpoints"]
     with pytest.raises(ServiceFailed, match="Version 1 is started again"):
         serve(site, publish_factor(site, -1), **fixed, env={"NEW": "setting"})
+    with pytest.raises(ServiceFailed, match="Version 1 is started again"):
+        serve(site, "m", **fixed, env={"NEW": "setting"})
     eventually(lambda: factor(endpoint) == 2)
     assert eventually(lambda: Service(site, "m").poll(None))["version"] == 1
 

@@ -52,9 +52,8 @@ def test_a_standing_one_gathers_runs_at_one_address(site, jobs, tmp_path):
         site.workspace.store.write(f"{tmp_path}/{name}/events.out.tfevents.1", events(tmp_path, loss))
     [url] = show(site, {"first": str(tmp_path / "a")})["endpoints"]
     eventually(lambda: last_loss(url, "first") == 1)
-    for run_id in ("monday", "../tuesday"):
-        result = jobs.run(command=f"cp {tmp_path}/b/* %log_dir%", run_id=run_id).result
-        assert show(site, result)["endpoints"] == [url]
+    results = [jobs.run(command=f"cp {tmp_path}/b/* %log_dir%", run_id=day).result for day in ("monday", "../tuesday")]
+    assert show(site, results[0])["endpoints"] == show(site, results[1:])["endpoints"] == [url]
     show(site, {"second": str(tmp_path / "b")})
     wanted = ["runs/dag/_._tuesday/train", "runs/dag/monday/train", "second"]
     eventually(lambda: sorted(http(f"{url}/data/runs")[1]) == wanted, 60, 0.3)

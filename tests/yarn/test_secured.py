@@ -11,6 +11,7 @@ from airflow_tfsub import errors
 from airflow_tfsub.agent.hadoop_tokens import hdfs_token
 from airflow_tfsub.agent.webhdfs_client import Client
 from airflow_tfsub.release.export import export_model
+from airflow_tfsub.serving import status
 from airflow_tfsub.serving.service import Service
 from airflow_tfsub.serving.status import Status
 from tests.clusters.hadoop.security import PRINCIPAL
@@ -70,8 +71,9 @@ def test_a_job_that_outlasts_its_token_restarts_from_its_checkpoint_with_a_new_o
     assert run.said("worker-0")[-1] == "learnt"
 
 
+@pytest.mark.tokens
 @pytest.mark.timeout(600)
-def test_a_service_rolls_out_and_restarts_after_its_first_token_has_died(yarn, cluster):
+def test_a_service_rolls_out_and_restarts_after_its_first_token_has_died(yarn, cluster, monkeypatch, caplog):
     model = publish_factor(yarn.site, 2)
     with pytest.raises(errors.SpecError, match="service_keytab: without one, a service would end with its first"):
         serve(yarn.site, model, **OWN_COMMAND)
@@ -96,8 +98,14 @@ def test_a_service_rolls_out_and_restarts_after_its_first_token_has_died(yarn, c
     application, server = yarn.manager.find(Service(site, "m").load().live.launch), report().pid
     [container] = yarn.manager.containers(application)
     assert yarn.manager.signal(container, "FORCEFUL_SHUTDOWN")
-    assert restarted(server) == (2, 3)
-    assert container not in yarn.manager.containers(application)
+    assert ("keeps using its first delegation token" in caplog.text) != cluster.options.failover
+    if cluster.options.failover:
+        assert restarted(server) == (2, 3)
+        assert container not in yarn.manager.containers(application)
+        return
+    monkeypatch.setattr(status, "MUTE_SECONDS", 20)
+    eventually(lambda: time.time() - report().heartbeat > 20, interval=1)
+    assert factor(serve(site, "m", **OWN_COMMAND)["endpoints"][0]) == 3
 
 
 def test_a_job_runs_as_the_teams_user(yarn, tmp_path):

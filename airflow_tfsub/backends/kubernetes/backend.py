@@ -79,7 +79,7 @@ class KubernetesBackend(Backend):
     keeps_history = False
     runs_manifests = True
     runs_pods = True
-    front_seconds = 3.0
+    front_seconds, drain_seconds = 3.0, 7.0
     scratch = f"{agent.WORK_FOLDER}/attempt"
 
     def __init__(self, api: Api, workspace: Workspace, options: Options) -> None:

@@ -22,6 +22,7 @@ def objects(launch: Launch, namespace: str) -> list[Object]:
     ports = [
         {"name": name, "port": port} for name, port in {"http": front.port, "grpc": front.grpc_port}.items() if port
     ]
+    ports[0]["targetPort"] = front.target_port or front.port
     found = [SERVICE.new(metadata, spec={"selector": {LAUNCH_LABEL: launch.name}, "ports": ports})]
     if ingress := front.ingress:
         backend = {"service": {"name": front.name, "port": {"name": "http"}}}

@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
+import logging
 import os
+import re
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -37,10 +39,16 @@ from airflow_tfsub.storage.records import refuse_newer
 from airflow_tfsub.storage.stores import Stores, is_shared
 from airflow_tfsub.storage.workspace import Workspace
 
+log = logging.getLogger(__name__)
+
 # For `tfsub render`, which reads no connection.
 OFFLINE = {"host": "resourcemanager", "webhdfs": "namenode", "login": "airflow"}
 # An application master needs 5 s after its last container to record the verdict, and a kill would replace that.
 VERDICT_SECONDS = 20.0
+_OLD_TOKEN = (
+    "HDFS has no nameservice here, so YARN's application master keeps using its first delegation token. After that has "
+    "died, rollouts and restarts in place go on, but a lost container is replaced only by the next ModelServeOperator."
+)
 _DIRECT_IN_IMAGE = (
     "An image's script opens HDFS itself only with Hadoop's configuration, and a name for its user. If the image lacks "
     'them, add yarn={"mounts": ["/etc/hadoop/conf:/etc/hadoop/conf:ro", "/etc/passwd:/etc/passwd:ro"]}.'
@@ -83,6 +91,8 @@ class YarnBackend(Backend):
                 return self._receipt(found.id)
             version, sizes = self._services.version(), self._options.check_capacity and not launch.again
             units = capacity.check(launch, self._manager, request.get("queue"), sizes)
+            if launch.service and self._options.uses_kerberos and self._has_one_namenode():
+                log.warning("%s", _OLD_TOKEN)
             service_spec.for_cluster(request, version, units)
             self._write_files(launch, folder, None if repeated else self._last_holder(launch, folder))
             try:
@@ -229,6 +239,10 @@ class YarnBackend(Backend):
         if taken and not folder.store.stat(folder.file):
             raise SpecError(f'dns_name: YARN has a service "{name}" already. Choose another name, or destroy that one.')
         return holder.id if holder else None
+
+    def _has_one_namenode(self) -> bool:
+        """A nameservice has no port."""
+        return bool(re.search(r":\d+/?$", self._manager.setting("fs.defaultFS") or ""))
 
     def _receipt(self, application_id: str) -> Receipt:
         return Receipt(application_id, f"{self._manager.active}/cluster/app/{application_id}")

@@ -32,6 +32,8 @@ def render(launch: Launch, options: Options, folder: str) -> dict[str, Any]:
     properties = {"yarn.service.container-failure-per-component.threshold": str(failures)}
     if launch.service:
         properties["yarn.service.container-failure.retry-interval-ms"] = "2000"
+        # In place, where a replica keeps its address and needs nothing of the application master.
+        properties["yarn.service.container-failure.retry.max"] = "-1"
         # Or its application master's second death, in however many months, would be its end.
         properties["yarn.service.am-failure.validity-interval-ms"] = "600000"
         if options.uses_kerberos and not service_keytab(launch, options):

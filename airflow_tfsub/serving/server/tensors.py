@@ -5,8 +5,10 @@ from __future__ import annotations
 import base64
 import binascii
 import contextlib
-import itertools
+import functools
 import json
+import operator
+import struct
 from typing import Any
 
 import numpy as np
@@ -158,11 +160,14 @@ def _array(value: Any, dtype: str) -> Any:
                     f"Encountered list at unexpected size: {found} at level: {len(shape)} expected size: {size}"
                 )
         shape.append(size)
-        flat = list(itertools.chain.from_iterable(flat))
+        flat = functools.reduce(operator.iadd, flat, [])
     try:
         if set(map(type, flat)) <= accepted and _in_range(flat, kind, accepted):
+            if float in accepted:
+                # Several times as fast as numpy's own way from a list.
+                return np.frombuffer(struct.Struct(f"{len(flat)}d").pack(*flat)).astype(kind).reshape(shape)
             return np.array([_bytes(item) for item in flat] if kind is object else flat, dtype=kind).reshape(shape)
-    except (OverflowError, ValueError):
+    except (OverflowError, ValueError, struct.error):
         raise Refusal(f"JSON Value: {_brief(value)} does not fit a tensor of type: {label}") from None
     wrong = next(item for item in flat if type(item) not in accepted or not _in_range([item], kind, accepted))
     if isinstance(wrong, list):
