@@ -28,5 +28,6 @@ with DAG("retrain_digits", schedule="@daily", default_args={"conn_id": "tfsub_de
         input_path=data.output,
         max_restarts=2,
     )
-    model = ModelExportOperator(task_id="export", model=train.output, name="digits", require={"accuracy": ">= 0.95"})
+    gate = {"accuracy": [">= 0.95", ">= served - 0.01"]}
+    model = ModelExportOperator(task_id="export", model=train.output, name="digits", require=gate)
     ModelServeOperator(task_id="serve", model=model.output)

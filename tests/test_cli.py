@@ -113,7 +113,7 @@ def test_kill_does_not_throw_away_a_job_that_has_finished(tfsub, jobs):
 def test_a_service_is_listed_read_and_stopped(tfsub, site, made):
     endpoints = serve(site, publish(site, made / "double"), server="builtin")["endpoints"]
     assert tfsub.listed("services") == [{"name": "m", "status": "serving", "version": 1, "endpoints": endpoints}]
-    assert "[server-0] m version 1: AVAILABLE" in tfsub("logs", "m")
+    assert "[server-0] m version 1 is in service" in tfsub("logs", "m")
     tfsub("kill", "m")
     assert tfsub.listed("services")[0]["status"] == "stopped"
     eventually(lambda: not processes(site.workspace.uri), 10)

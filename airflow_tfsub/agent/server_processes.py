@@ -48,6 +48,8 @@ class ProcessPerVersion(Server):
                     )
                 self.place.pause()
             self.place.try_out(target, LOOPBACK, port, target.sample_path)
+            if not self._is_well(port):
+                raise Refused(f"Version {target.version} stopped answering after its first prediction.")
         except BaseException:
             candidate.stop_alone(0)
             raise

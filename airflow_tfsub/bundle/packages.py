@@ -36,7 +36,7 @@ def tensorflow_in(base: BaseEnvironment) -> tuple[str, str] | None:
 
 
 def pack_packages(
-    shelf: Shelf, wanted: Requirements, base: BaseEnvironment, needs_tensorflow: bool
+    shelf: Shelf, wanted: Requirements, base: BaseEnvironment, needs_tensorflow: bool = True
 ) -> tuple[str | None, bool]:
     """The bundle, unless the base has it all, and whether the bundle stands alone instead of lying over the base."""
     subject = [wanted.identity, dataclasses.asdict(base), needs_tensorflow]

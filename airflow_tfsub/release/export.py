@@ -109,7 +109,8 @@ def _plain_files(store: Store, uri: str) -> str:
 
 def _judged(site: Site, spec: ExportSpec, manifest: Manifest, emit: Callable[[str], None]) -> Manifest:
     served = _served(site, spec)
-    for line in gate.side_by_side(spec.require, manifest.metrics, served):
+    table = gate.side_by_side(spec.require, manifest.metrics, served)
+    for line in table if len(table) > 1 else ():
         emit(line)
     if not served:
         emit(f"No version of {spec.name} is served on this connection, so there is none to compare with.")

@@ -145,7 +145,8 @@ def test_templates_xcom_arguments_mapping_and_a_stored_connection(airflow, tmp_p
     assert run.result("from_file")["metrics"] == {"rate": 0.5}
     assert "queue has no effect" in run.log("train")
     assert run.task("train/0")["queue"] == "default"
-    plans = (json.loads(plan.read_text()) for plan in airflow.workspaces[1].glob("jobs/*/attempts/1/plan.json"))
+    jobs = {job for task in ("train", "sized", "from_file") for job in re.findall(r"Job (\S+), attempt", run.log(task))}
+    plans = (json.loads((airflow.workspaces[1] / "jobs" / job / "attempts/1/plan.json").read_text()) for job in jobs)
     assert sorted(plan["roles"]["worker"]["memory_mb"] for plan in plans) == [1024, 1024, 1024, 2048, 3072]
 
     argv = [Path(sys.executable).with_name("tfsub"), "jobs", "--conn", "elsewhere", "--json"]

@@ -98,10 +98,11 @@ class Load(contextlib.ExitStack):
         """Each client these, in this order, and no failure."""
         self.let_run()
         for answers in self._clients:
-            assert [answer for answer in answers if answer not in factors] == []
+            failed = [answer for answer in answers if answer not in factors]
+            assert not failed, f"{len(failed)} of {len(answers)} failed: {failed[:5]}"
             changes = [answer for answer, _ in itertools.groupby(answers)]
             # Behind one address, replicas switch one after the other.
-            assert (changes[0], changes[-1], set(changes)) == (factors[0], factors[-1], set(factors))
+            assert (changes[0], changes[-1], set(changes)) == (factors[0], factors[-1], set(factors)), changes
         print(f"{sum(map(len, self._clients))} requests, none failed")
 
     def _ask(self, address, reuse, answers):
@@ -110,8 +111,9 @@ class Load(contextlib.ExitStack):
             while not self._done.wait(0.02):
                 try:
                     connection.request("POST", PREDICT, json.dumps(ROW))
-                    answers.append(json.load(connection.getresponse())["predictions"][0][0])
-                except (OSError, http.client.HTTPException, ValueError, KeyError) as error:
+                    answer = json.load(connection.getresponse())
+                    answers.append(answer["predictions"][0][0] if "predictions" in answer else answer)
+                except (OSError, http.client.HTTPException, ValueError) as error:
                     answers.append(error)
                     connection.close()
                 if not reuse:

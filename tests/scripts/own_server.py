@@ -20,7 +20,7 @@ class Handler(BaseHTTPRequestHandler):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         time.sleep(request.get("seconds", 0))
         if factor == 9:
-            os.kill(os.getpid(), signal.SIGSEGV)
+            os.abort()
         if factor < 0:
             return self.answer(500, {"error": "the weights are spoilt"})
         return self.answer(200, {"predictions": [[factor] * 2]})

@@ -149,7 +149,7 @@ def test_any_value_gives_a_job_or_a_spec_error(change):
         (ServiceSpec, {"model": "a", "command": "serve"}, "health_path: it is missing"),
         (ServiceSpec, {"model": "a", "health_path": "/"}, "Pass its `command` or its `image`"),
         (ServiceSpec, {"model": "a", "command": "serve", "health_path": "ping"}, "is not the path of a URL"),
-        (ServiceSpec, {"model": "a", "command": "s %model_dir%", "health_path": "/"}, 'Did you mean "%model_'),
+        (ServiceSpec, {"model": "a", "command": "s %model_dir%", "health_path": "/"}, "Use one of: %model_name%"),
         (ServiceSpec, {"model": "a", "command": "s", "health_path": "/", "sample": [1]}, "sample_path: it is missing"),
         (ServiceSpec, {"model": "a", "sample": {"instances": {1}}}, "sample: it is not JSON"),
         (ServiceSpec, {"model": "a", "dns_name": "a.example.com"}, "is not one part of a DNS name"),

@@ -96,7 +96,8 @@ def test_the_command_takes_the_flags():
     argv = [Path(sys.executable).with_name("tfsub"), "render", *shlex.split(FLAGS.replace("\\\n", ""))]
     done = subprocess.run([*argv, "--backend", "yarn"], capture_output=True, text=True, check=True)
     request = json.loads(done.stdout)
-    assert (request["queue"], len(request["components"])) == ("research", 4)
+    assert (request["queue"], len(request["components"])) == ("research", 3)
+    assert '"name": "tensorboard"' in done.stderr.partition("TensorBoard has a request of its own")[2]
     assert '"rw" for /opt/words is not honoured' in done.stderr
 
 
