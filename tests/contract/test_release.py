@@ -137,6 +137,7 @@ def test_an_export_that_is_killed_at_any_write_leaves_no_half_version(site, made
     assert allowed > 8
 
 
+@pytest.mark.slow
 @each_backend
 def test_a_jobs_tensorboard_shows_live_curves_and_ends_by_itself_after_its_time(site, jobs):
     script = f"""

@@ -18,6 +18,7 @@ def dns(yarn, cluster):
 
 
 @pytest.mark.alone
+@pytest.mark.slow
 def test_tensorboard_has_its_chosen_name_in_registry_dns(site, yarn, dns, tmp_path):
     yarn.put("logs/monday/events.out.tfevents.1", events(tmp_path, 0.5))
     [url] = show(site, f"{yarn.root}/logs", dns_name="curves")["endpoints"]

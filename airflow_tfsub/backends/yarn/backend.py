@@ -27,6 +27,7 @@ from airflow_tfsub.backends.contract import (
     as_unavailable,
 )
 from airflow_tfsub.backends.yarn import capacity, service_spec
+from airflow_tfsub.backends.yarn.ending import let_end
 from airflow_tfsub.backends.yarn.manager import YOUNG_SECONDS, Application, ResourceManager
 from airflow_tfsub.backends.yarn.master_log import MasterLog
 from airflow_tfsub.backends.yarn.observing import OUR_KILL, Observer
@@ -43,8 +44,6 @@ log = logging.getLogger(__name__)
 
 # For `tfsub render`, which reads no connection.
 OFFLINE = {"host": "resourcemanager", "webhdfs": "namenode", "login": "airflow"}
-# An application master needs 5 s after its last container to record the verdict, and a kill would replace that.
-VERDICT_SECONDS = 20.0
 _OLD_TOKEN = (
     "HDFS has no nameservice here, so YARN's application master keeps using its first delegation token. After that has "
     "died, rollouts and restarts in place go on, but a lost container is replaced only by the next ModelServeOperator."
@@ -141,7 +140,7 @@ class YarnBackend(Backend):
         application = self._application(name, signs)
         if not application or application.final_status:
             return
-        if not (observer and not observer.service and self._let_end(application, observer, signs, failed)):
+        if not (observer and not observer.service and let_end(application, observer, signs, failed)):
             self._manager.kill(application, "A replica failed." if failed else OUR_KILL)
 
     def remove(self, name: str) -> None:
@@ -282,24 +281,3 @@ class YarnBackend(Backend):
     def _agents_access(self) -> dict[str, Any]:
         """Under Kerberos the agent adds its container's token."""
         return hdfs.agents_access(self._options.hdfs(), self._options.node_webhdfs, "node_webhdfs")
-
-    def _let_end(self, application: Application, observer: Observer, signs: Signs, failed: bool) -> bool:
-        """Whether the application will record its own true verdict in a moment, if it is not killed."""
-        firsts = [signs.containers[name][0] for name in observer.replicas if name in signs.containers]
-        if len(firsts) == len(observer.replicas) and all(each.exit_code is not None for each in firsts):
-            return self._manager.age_of(max(each.exited_at for each in firsts)) < VERDICT_SECONDS
-        if not failed or not application.master_runs or application.unmet:
-            return False
-        if signs.stopping_since:
-            in_time = self._manager.age_of(signs.stopping_since) < VERDICT_SECONDS
-        else:
-            in_time = observer.folder.leave("stopping")
-        if not in_time:
-            return False
-        # One that has ended meanwhile refuses the signal too.
-        refused = {
-            each
-            for each in self._manager.containers(application)
-            if not self._manager.signal(each, "GRACEFUL_SHUTDOWN")
-        }
-        return not (refused and refused & self._manager.containers(application))
