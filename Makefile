@@ -16,7 +16,7 @@ test: $(READY) $(MXNET) $(if $(shell command -v micromamba),$(CONDA))
 
 # The backend contract on every backend, and each cluster's own tests. It needs root.
 test-clusters: $(READY) $(MXNET) $(if $(shell command -v micromamba),$(CONDA))
-	FULL=$(FULL) $(ISOLATED) $(BIN)/pytest -m "backend and not yarn and not kubernetes"
+	FULL=$(FULL) $(ISOLATED) $(BIN)/pytest -m "backend and not yarn and not kubernetes" -n 2
 	FULL=$(FULL) $(BIN)/python -m tests.clusters $(ARGS)
 
 lint: $(READY)

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from airflow_tfsub.operators.rollback import ModelRollbackOperator
     from airflow_tfsub.operators.serve import ModelServeOperator
     from airflow_tfsub.operators.stop import ServiceStopOperator
+    from airflow_tfsub.operators.sweep import SweepOperator
     from airflow_tfsub.operators.tensorboard import TensorBoardOperator
     from airflow_tfsub.operators.train import TFTrainOperator
     from airflow_tfsub.sensors.data import DataSensor
@@ -28,6 +29,7 @@ __all__ = [
     "ModelServeOperator",
     "ModelServeSensor",
     "ServiceStopOperator",
+    "SweepOperator",
     "TFTrainOperator",
     "TFTrainSensor",
     "TensorBoardOperator",
@@ -42,6 +44,7 @@ _MODULES = {
     "ModelServeOperator": "operators.serve",
     "ModelServeSensor": "sensors.serve",
     "ServiceStopOperator": "operators.stop",
+    "SweepOperator": "operators.sweep",
     "TFTrainOperator": "operators.train",
     "TFTrainSensor": "sensors.train",
     "TensorBoardOperator": "operators.tensorboard",

@@ -109,6 +109,12 @@ class QueueTimeout(JobTimeout):
     """The job waited in a queue for longer than `queue_timeout`."""
 
 
+class JobStalled(JobTimeout):
+    """No replica wrote any output for `stall_timeout`."""
+
+    restartable = True
+
+
 class StartupTimeout(JobTimeout):
     """Not every replica had started its command within `startup_timeout`."""
 

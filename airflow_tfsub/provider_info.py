@@ -72,7 +72,9 @@ def get_provider_info() -> dict[str, Any]:
         "name": "TensorFlow training and serving",
         "description": "Takes an unmodified TensorFlow script from data to a served model.",
         "integrations": [{"integration-name": "TensorFlow", "external-doc-url": "https://www.tensorflow.org/"}],
-        "operators": _modules("operators", "prepare", "train", "export", "serve", "rollback", "stop", "tensorboard"),
+        "operators": _modules(
+            "operators", "prepare", "train", "export", "serve", "rollback", "stop", "sweep", "tensorboard"
+        ),
         "sensors": _modules("sensors", "data", "train", "serve"),
         "hooks": _modules("hooks", "local", "yarn"),
         "triggers": _modules("triggers", "watch"),

@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import os
 import signal
+import threading
 import time
 import traceback
 from abc import ABC, abstractmethod
@@ -68,6 +69,7 @@ class Agent(ABC):
         # For what is done again and again. Waiting for one such request would hold up all the others.
         self.hasty = Folder(self.store.hasty(), plan.folder)
         self.report = Report(host=node.host)
+        self._reporting = threading.Lock()
         self.command: process.Command | None = None
         self._told_to_stop = False
         self._stopped_for = Halt(STOPPED)
@@ -109,13 +111,29 @@ class Agent(ABC):
         return 0 if self.report.ended_well else STOPPED_EXIT if self.report.reason == STOPPED else 1
 
     def tell(self, **changes: Any) -> None:
-        self.report = dataclasses.replace(self.report, heartbeat=time.time(), **changes)
-        self.store.write_json(self.folder.report(self.name), dataclasses.asdict(self.report))
+        with self._reporting:
+            self.report = dataclasses.replace(self.report, heartbeat=time.time(), **changes)
+            self.store.write_json(self.folder.report(self.name), dataclasses.asdict(self.report))
 
     def beat(self) -> None:
-        self.report.heartbeat = time.time()
-        with contextlib.suppress(OSError):
+        with self._reporting, contextlib.suppress(OSError):
+            if self.report.stage == ENDED:
+                return
+            self.report.heartbeat = time.time()
             self.hasty.store.write_json(self.folder.report(self.name), dataclasses.asdict(self.report))
+
+    def keep_beating(self, seconds: float) -> None:
+        """For a thread of its own, since silence is taken for a frozen host, and an upload may take an hour."""
+        size, grew_at, beats = -1, time.monotonic(), Every(seconds)
+        beats.reset()
+        while self.report.stage != ENDED:
+            time.sleep(1)
+            before, size = size, os.fstat(self._log_file.fileno()).st_size
+            if size != before or not self.command or self.command.exit_code is not None:
+                grew_at = time.monotonic()
+            if beats.due():
+                self.report.quiet = round(time.monotonic() - grew_at, 1)
+                self.beat()
 
     def say(self, text: str) -> None:
         self._log_file.write(f"tfsub: {text}\n".encode(errors="replace"))

@@ -179,6 +179,7 @@ class Report:
     exit_code: int | None = None  # the command's; negative for a signal
     reason: str | None = None
     message: str = ""
+    quiet: float = 0  # seconds for which the running command has written nothing
     agent_memory_mb: float | None = None  # the agent's own peak
     # Services only.
     server: str | None = None

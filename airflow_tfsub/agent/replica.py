@@ -38,7 +38,6 @@ class Replica(Agent):
         self._awaited = plan.replicas_of(plan.roles[role].awaits)
         self._release_at: float | None = None
         self._give_up_at: float | None = None
-        self._heartbeat_timer = Every(HEARTBEAT_SECONDS * (1 if plan.shared else 3))
         # The leader looks for a traceback in the logs, so they must not lag behind its snapshots.
         self._peers_timer, self._log_timer = Every(0.25 if plan.shared else 2), Every(0.25 if plan.shared else 1.5)
         self._ended = threading.Event()
@@ -61,7 +60,8 @@ class Replica(Agent):
         self._paths.prepare()
         with meeting.hold_port(self.node.port) as held:
             self.tell(stage=MEETING, port=held.getsockname()[1])
-            self._heartbeat_timer.reset()
+            seconds = HEARTBEAT_SECONDS * (1 if self.plan.shared else 3)
+            threading.Thread(target=self.keep_beating, args=(seconds,), daemon=True).start()
             addresses = self.node.peers or self._meet()
             values = {
                 **self._paths.shown(where.cwd),
@@ -188,8 +188,6 @@ class Replica(Agent):
                 "Its HDFS delegation token is near the end of its life, and no checkpoint could be kept after that. A "
                 "restart gets a new one, so give a job this long max_restarts."
             )
-        if self._heartbeat_timer.due():
-            self.beat()
         # Training goes on through a storage fault, and a fault in one of these must not hide the other.
         if self._peers_timer.due():
             with contextlib.suppress(OSError):

@@ -76,6 +76,10 @@ def _parser() -> argparse.ArgumentParser:
     kill = add("kill", "inspecting", "Cancel a job or stop a service, and wait until it is gone.")
     kill.add_argument("name", metavar="NAME", help="as `tfsub jobs` lists it")
 
+    sweep = add("sweep", "sweeping", "List the jobs whose tasks are no longer alive, and expired staging files.")
+    sweep.add_argument("--delete", action="store_true", help="cancel and delete them too")
+    sweep.add_argument("--days", help="for which an unused staging file is kept (default: 30)")
+
     models = add("models", "releasing", "List each model's versions, their metrics and origin, and what is served.")
     models.add_argument("name", metavar="NAME", nargs="?", help="only this model")
     endpoints = add("endpoints", "releasing", "Print where a service answers just now.")

@@ -15,7 +15,7 @@ _SETTING = "AIRFLOW__TFSUB__"
 
 
 def connect(conn_id: str) -> Site:
-    if conn_id == DEFAULT_CONN_ID and not _airflow_is_set_up():
+    if conn_id == DEFAULT_CONN_ID and not airflow_is_set_up():
         return offline_site(LOCAL)
     # Airflow logs to the stdout that it finds at import, where a result is expected.
     with contextlib.redirect_stdout(sys.stderr):
@@ -30,7 +30,7 @@ def offline_site(conn_type: str, **options: Any) -> Site:
     return open_offline(conn_type, Settings.parse(given), **options)
 
 
-def _airflow_is_set_up() -> bool:
+def airflow_is_set_up() -> bool:
     ours = (_SETTING, "AIRFLOW_HOME")
     variables = any(name.startswith("AIRFLOW_") and not name.startswith(ours) for name in os.environ)
     return variables or any(

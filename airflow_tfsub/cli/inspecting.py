@@ -23,14 +23,12 @@ from airflow_tfsub.storage.records import Failure
 from airflow_tfsub.training.board import Board
 from airflow_tfsub.training.logs import ClusterRelay, LogRelay
 from airflow_tfsub.training.paths import attempt_folder
-from airflow_tfsub.training.record import JobRecord, Phase
+from airflow_tfsub.training.record import Phase
 from airflow_tfsub.training.supervisor import Job
-from airflow_tfsub.training.verdict import decide
-from airflow_tfsub.training.view import look
+from airflow_tfsub.training.unattended import UNPUBLISHED, end, status_of
 
 ENDED_JOBS_SHOWN = 20
-_UNPUBLISHED = "awaits publishing"
-_ENDED = ("succeeded", "failed", _UNPUBLISHED)
+_ENDED = ("succeeded", "failed", UNPUBLISHED)
 
 
 def jobs(arguments: Namespace) -> None:
@@ -85,10 +83,7 @@ def kill(arguments: Namespace) -> None:
         print(f"Service {found.name} is stopped.")
         return
     killed = Failure.of(JobKilled, "The job was killed with `tfsub kill`.")
-    done = _status(found.site, found.load()) == _UNPUBLISHED
-    record = found.settle() if done else found.cancel(killed)
-    if board := Board.of(found.site, record):
-        board.stop()
+    record = end(found, killed)
     if not found.site.backend.observe(record.launch).gone:
         found.site.backend.cancel(record.launch)
         print(f"Job {found.name} was told to stop, and has not yet.")
@@ -110,18 +105,6 @@ def _find(site: Site, name: str) -> Job | Service:
     return known[name]
 
 
-def _status(site: Site, record: JobRecord) -> str:
-    """A job that nobody waits for has a stale record, so it is judged afresh. Nothing is changed."""
-    if record.phase in (Phase.SUBMITTING, Phase.STOPPING, Phase.FINISHING, Phase.ENDED):
-        return record.status
-    view = look(site, record)
-    decision = decide(record, view, time.time())
-    if decision.phase == Phase.STOPPING:
-        gone = view.observation is not None and view.observation.gone
-        return "awaits restart" if decision.restart else "failed" if gone else "failing"
-    return _UNPUBLISHED if decision.phase == Phase.FINISHING else decision.phase.value
-
-
 def _job_row(site: Site, name: str) -> dict[str, Any] | None:
     record = Job(site, name).revisions.load()
     if record is None:
@@ -130,7 +113,7 @@ def _job_row(site: Site, name: str) -> dict[str, Any] | None:
     index = f"[{origin.map_index}]" if origin.map_index >= 0 else ""
     return {
         "name": name,
-        "status": _status(site, record),
+        "status": status_of(site, record),
         "attempt": record.attempt,
         "created": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="seconds"),
         "task": f"{origin.dag_id}.{origin.task_id}{index}" if origin.dag_id else None,
@@ -148,7 +131,7 @@ def _service_row(site: Site, name: str) -> dict[str, Any] | None:
 def _job_logs(job: Job) -> tuple[list[str], list[str], bool]:
     record = job.load()
     folders = [attempt_folder(job.site, job.name, attempt) for attempt in range(1, record.attempt + 1)]
-    return folders, record.work.spec.replica_names(), _status(job.site, record) in _ENDED
+    return folders, record.work.spec.replica_names(), status_of(job.site, record) in _ENDED
 
 
 def _service_logs(service: Service) -> tuple[list[str], list[str], bool]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -14,13 +15,14 @@ if TYPE_CHECKING:
     from airflow.sdk import Context
 
     from airflow_tfsub.backends.site import Site
+    from airflow_tfsub.training.record import Work
 
 DEFAULT_RESOURCES = "memory=4G,vcores=1"
 COMMON_ARGUMENTS = (
     *("code", "command", "requirements", "environment", "python", "image", "env", "resources"),
     *("input_path", "output_path", "staging", "max_restarts", "queue", "scheduler"),
     *("files", "shard_input", "yarn", "kubernetes"),
-    *("queue_timeout", "startup_timeout", "timeout"),
+    *("queue_timeout", "startup_timeout", "stall_timeout", "timeout"),
 )
 
 
@@ -42,6 +44,7 @@ class JobOperator(LaunchingOperator):
         yarn: Mapping[str, Any] | Any = None,
         kubernetes: Mapping[str, Any] | Any = None,
         queue_timeout: Duration = None,
+        stall_timeout: Duration = None,
         timeout: Duration = None,
         **kwargs: Any,
     ) -> None:
@@ -58,6 +61,7 @@ class JobOperator(LaunchingOperator):
         self.yarn = yarn
         self.kubernetes = kubernetes
         self.queue_timeout = queue_timeout
+        self.stall_timeout = stall_timeout
         self.timeout = timeout
 
     @classmethod
@@ -82,6 +86,10 @@ class JobOperator(LaunchingOperator):
         from airflow_tfsub.triggers.watches import JobWatch
 
         origin, this_try = self.origin(context, site), self.this_try(context)
-        job = start(site, origin, this_try, lambda: prepare_work(site, *read_spec(), training=self.TRAINING))
+
+        def prepare() -> Work:
+            return dataclasses.replace(prepare_work(site, *read_spec(), training=self.TRAINING), detached=not self.wait)
+
+        job = start(site, origin, this_try, prepare)
         watch = JobWatch(conn_id=self.conn_id, job=job.name, watcher=this_try.id, until_submitted=not self.wait)
         return self.wait_for(watch, context, began)

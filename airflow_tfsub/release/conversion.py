@@ -42,7 +42,7 @@ def is_keras(store: Store, uri: str) -> bool:
 
 
 def copy_folder(site: Site, task: str) -> str:
-    return join(site.workspace.uri, "conversions", task)
+    return join(site.workspace.conversions, task)
 
 
 def within_reach(site: Site, stores: Stores | None, uri: str, task: str) -> str:

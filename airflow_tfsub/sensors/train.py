@@ -50,5 +50,8 @@ class TFTrainSensor(WatchSensor):
         self.follow_connection(self.job)
         watch = JobWatch(conn_id=self.conn_id, job=name, watcher=str(task.id))
         job = Job(watch.site, name)
+        origin = self.origin(context, watch.site)
+        job.load()
+        job.revisions.update(lambda record: record.but(sensor=origin))
         take_over(job, watch.watcher, (lambda: job.load().work) if task.try_number > 1 else None)
         return watch

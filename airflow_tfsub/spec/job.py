@@ -113,6 +113,7 @@ class JobSpec(Software):
     manifest: Manifest | None = None  # not an argument: a job file that is a TFJob comes as this
     queue_timeout: Seconds | None = None
     startup_timeout: Seconds | None = None
+    stall_timeout: Seconds | None = None
     timeout: Seconds | None = None
 
     @property
@@ -164,7 +165,7 @@ class JobSpec(Software):
 
     def needs_agent(self) -> bool:
         """Only a manifest that asks for nothing of ours runs without one."""
-        ours = ("code", "files", "requirements", "environment", "legacy_keras", "board", *PATHS)
+        ours = ("code", "files", "requirements", "environment", "legacy_keras", "board", "stall_timeout", *PATHS)
         if self.manifest is None or any(getattr(self, name) for name in ours):
             return True
         return any(role.command for role in self.roles().values()) or any(map(self.uses, PLACEHOLDERS))

@@ -17,6 +17,7 @@ class Workspace:
         self.store = stand_in or stores.store(uri, "workspace")
         self.bundles = join(uri, "bundles")
         self.jobs = join(uri, "jobs")
+        self.conversions = join(uri, "conversions")
         self.models = join(uri, "models")
         self.services = join(uri, "services")
 

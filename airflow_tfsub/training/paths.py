@@ -122,7 +122,7 @@ def check_paths(site: Site, spec: JobSpec) -> None:
 
 def check_without_workspace(site: Site, spec: JobSpec) -> None:
     """What a pod writes goes with it, and nothing can be brought to it but small code."""
-    for field in ("requirements", "environment", "tensorboard", "shard_input"):
+    for field in ("requirements", "environment", "tensorboard", "shard_input", "stall_timeout"):
         if spec.board if field == "tensorboard" else getattr(spec, field):
             site.workspace.require(field, "that needs")
     for field in PATHS:

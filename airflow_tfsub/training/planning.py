@@ -55,6 +55,7 @@ def prepare_work(site: Site, spec: JobSpec, folder: str, training: bool = True, 
         startup_timeout=spec.startup_timeout or site.settings.startup_timeout,
         timeout=spec.timeout or site.settings.timeout,
         training=training,
+        conn_type=site.conn_type,
         reporting=spec.needs_agent() and site.workspace.is_real,
     )
     if not spec.needs_agent():
@@ -73,7 +74,7 @@ def prepare_work(site: Site, spec: JobSpec, folder: str, training: bool = True, 
 def watch_only(site: Site, reference: str) -> Work:
     """A TFJob that something else has submitted. Whoever waits for it sets the only time limit."""
     spec = JobSpec.parse(site.backend.find_manifest(reference).arguments())
-    return Work(spec, Bundles(agent=""), _NO_LIMIT, _NO_LIMIT, _NO_LIMIT, reporting=False)
+    return Work(spec, Bundles(agent=""), _NO_LIMIT, _NO_LIMIT, _NO_LIMIT, conn_type=site.conn_type, reporting=False)
 
 
 def _pack(site: Site, work: Work, folder: str, shelf: Shelf) -> Bundles:

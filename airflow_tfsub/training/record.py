@@ -38,6 +38,8 @@ class Work:
     timeout: float
     training: bool = True  # data preparation gets no TF_CONFIG, and no checkpoints are kept for it
     shared_folder: str | None = None  # where parameter servers save, if the workspace will not do
+    conn_type: str | None = None
+    detached: bool = False  # its task does not wait, so it belongs to the DAG run
     board_bundles: Bundles | None = None
     reporting: bool = True  # otherwise it has no agent or no workspace, and its verdict and its output are its pods'
 
@@ -51,6 +53,7 @@ class JobRecord(Revised):
     origin: Origin
     submitter: Try
     watcher: str  # the id of the try that waits for it now. No earlier one may cancel it.
+    sensor: Origin | None = None  # one that has waited for it, perhaps from another DAG run
     work: Work
     created: float
     attempt: int = 0
@@ -61,6 +64,7 @@ class JobRecord(Revised):
     phase: Phase = Phase.SUBMITTING
     since: float = 0  # when the phase began
     spent: float = 0  # of `timeout`, before that
+    silent: dict[str, tuple[float, float]] = {}  # by replica, an old heartbeat and when it was first found so
     failure: Failure | None = None
     restart: bool = False  # once it has stopped
     previous_failure: Failure | None = None
@@ -83,7 +87,7 @@ class JobRecord(Revised):
 
     def next_attempt(self, now: float, **changes: Any) -> JobRecord:
         fresh: dict[str, Any] = {"failure": None, "restart": False, "previous_failure": self.failure, "publisher": None}
-        fresh |= {"receipt": None, **changes}
+        fresh |= {"receipt": None, "silent": {}, **changes}
         return self.entering(
             Phase.SUBMITTING, now, attempt=self.attempt + 1, launch=launch_name(self.origin.prefix), **fresh
         )

@@ -24,7 +24,7 @@ from airflow_tfsub.errors import (
 )
 from airflow_tfsub.spec.values import suggestion
 from airflow_tfsub.storage.records import Failure
-from airflow_tfsub.training import results
+from airflow_tfsub.training import liveness, results
 from airflow_tfsub.training.board import Board
 from airflow_tfsub.training.checkpoint_claims import claim_checkpoints
 from airflow_tfsub.training.logs import ClusterRelay
@@ -159,6 +159,7 @@ class Job:
             meanwhile = "is followed by its reports" if record.work.reporting else "is left as it is"
             log.warning("The cluster does not answer, and job %s %s: %s", self.name, meanwhile, view.silence)
         self._silence = view.silence
+        record = record.but(silent=liveness.silent(record, view, now))
         decision = decide(record, view, now)
         waits = decision.phase in (Phase.QUEUED, Phase.STARTING)
         self.waiting = view.observation.reason if waits and view.observation else None

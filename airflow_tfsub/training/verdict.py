@@ -18,6 +18,7 @@ from airflow_tfsub.errors import (
     StartupTimeout,
 )
 from airflow_tfsub.storage.records import Failure
+from airflow_tfsub.training import liveness
 from airflow_tfsub.training.awaiting import is_done
 from airflow_tfsub.training.diagnosis import diagnose, is_echo
 from airflow_tfsub.training.record import JobRecord, Phase
@@ -45,7 +46,7 @@ def decide(record: JobRecord, view: View, now: float) -> Decision:
     if failure and not certain and not (record.phase == Phase.FAILING and now - record.since >= PATIENCE_SECONDS):
         return Decision(Phase.FAILING)
     phase = _phase(record, view)
-    failure = failure or _overdue(record, view, phase, now)
+    failure = failure or _overdue(record, view, phase, now) or liveness.failure(record, view, now)
     if failure is None:
         return Decision(phase)
     return Decision(Phase.STOPPING, failure, _may_restart(record, failure))

@@ -130,6 +130,28 @@ def test_a_clear_replaces_the_job_and_marking_the_task_failed_ends_it(airflow, t
     assert starts(tmp_path) == 2
 
 
+def test_a_sweep_removes_the_job_of_a_run_that_is_over_and_spares_one_that_is_awaited(airflow, tmp_path):
+    def tfsub_sweep(**env):
+        argv = [Path(sys.executable).with_name("tfsub"), "sweep", *(["--delete"] if env else [])]
+        return subprocess.run(argv, env=airflow.env | env, capture_output=True, text=True)
+
+    awaited, forgotten = airflow.trigger("held_deferred", tmp_path), airflow.trigger("forgotten", tmp_path)
+    assert forgotten.end() == {"start": ("success", 1)}
+    job = forgotten.result("start")["job"]
+    awaited.until_logged("train", "] before")
+    blind = tfsub_sweep(AIRFLOW__DATABASE__SQL_ALCHEMY_CONN=f"sqlite:///{tmp_path}/other.db")
+    assert (blind.returncode, "Nothing was removed" in blind.stderr) == (1, True)
+    assert re.findall(r"^job (\S+): (.*)", tfsub_sweep().stdout, re.MULTILINE) == [
+        (job, f"forgotten.start of {forgotten.id} is success, and its DAG run is success")
+    ]
+    run = airflow.trigger("sweeping", tmp_path)
+    assert run.end() == {"sweep": ("success", 1)}
+    assert [each["name"] for each in run.result("sweep")["found"] if each["kind"] == "job"] == [job]
+    (tmp_path / "go").touch()
+    assert (awaited.end(), starts(tmp_path)) == ({"train": ("success", 1)}, 1)
+    nothing_runs(airflow)
+
+
 def test_a_job_outlives_its_tasks_process_and_the_retry_adopts_it(airflow, tmp_path):
     run = airflow.trigger("held_blocking", tmp_path).until_logged("train", "] before")
     os.kill(run.task("train")["pid"], signal.SIGKILL)

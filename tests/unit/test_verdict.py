@@ -6,6 +6,7 @@ from airflow_tfsub.agent.plan import ENDED, RELEASED, RUNNING, STOPPED, Report
 from airflow_tfsub.backends.contract import Observation, ReplicaStatus, State
 from airflow_tfsub.bundle.software import Bundles
 from airflow_tfsub.spec.job import parse_job
+from airflow_tfsub.training import liveness
 from airflow_tfsub.training.identity import Origin, Try
 from airflow_tfsub.training.record import Phase, Work
 from airflow_tfsub.training.submission import new_record
@@ -125,3 +126,19 @@ def test_a_stopped_replica_over_its_memory_waits_for_the_cluster_to_say_why(stat
     assert decide(record(), waiting, 1).phase == Phase.FAILING
     failure = decide(record(), View(LIVE, [running("worker-0"), Replica("worker-1", report, status)]), 1).failure
     assert (failure.kind, words in failure.message) == (kind, True)
+
+
+def test_only_a_heartbeat_that_stays_the_same_while_we_watch_is_a_frozen_host():
+    def look(before, heartbeat, now):
+        view = View(LIVE, [Replica("worker-0", Report(stage=RUNNING, host="node", heartbeat=heartbeat))])
+        after = before.but(silent=liveness.silent(before, view, now), since=now)
+        return after, decide(after, view, now)
+
+    # Its clock is an hour behind, or the workspace was away for that long.
+    noted, first = look(record(), 0, 3600)
+    assert (first.phase, look(noted, 100, 3700)[1].phase) == (Phase.RUNNING, Phase.RUNNING)
+    frozen = look(noted, 0, 3700)[1]
+    assert (frozen.restart, frozen.failure.message.split(" for ")[0]) == (
+        True,
+        "worker-0 on node has sent no heartbeat",
+    )

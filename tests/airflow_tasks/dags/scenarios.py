@@ -11,6 +11,7 @@ from airflow_tfsub import (
     ModelExportOperator,
     ModelServeOperator,
     ModelServeSensor,
+    SweepOperator,
     TFTrainOperator,
     TFTrainSensor,
 )
@@ -94,3 +95,9 @@ with DAG("sweep", default_args={**DEFAULTS, "conn_id": "elsewhere"}):
     collect(swept.output)
     DataPrepOperator.partial(task_id="sized", command="true").expand(resources=["memory=1G", "memory=3G"])
     TFTrainOperator(task_id="from_file", job_file="job.yaml", env={"RATE": "{{ 0.5 }}"})
+
+with DAG("forgotten", default_args=DEFAULTS):
+    TFTrainOperator(task_id="start", command="sleep 600", wait=False)
+
+with DAG("sweeping"):
+    SweepOperator(task_id="sweep", delete=True)

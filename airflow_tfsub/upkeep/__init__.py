@@ -1,0 +1,1 @@
+"""Find and clear away what no task will."""
