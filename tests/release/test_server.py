@@ -4,7 +4,9 @@ import base64
 import gzip
 import json
 import math
+import socket
 import urllib.request
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -131,6 +133,28 @@ def test_a_wrong_route_gets_tensorflow_servings_error(url, path, body, status, m
 def test_an_oversized_request_is_refused_and_the_server_stays_up(url):
     assert http(f"{url}:predict", b" " * (65 << 20))[0] == 413
     assert http(f"{url}:predict", gzip.compress(b" " * (65 << 20)), {"Content-Encoding": "gzip"})[0] == 413
+    assert http(f"{url}:predict", b'{"instances": [' + b"[]," * 5_000_001 + b"[]]}")[0] == 413
+    assert http(url)[0] == 200
+
+
+@pytest.mark.parametrize(
+    "raw",
+    [
+        b"\x16\x03\x01 not HTTP at all\r\n\r\n",
+        b"BREW /v1/models/m HTTP/1.1\r\n\r\n",
+        b"GET /v1/models/m HTTP/3.0\r\n\r\n",
+        b"GET /" + b"a" * 70_000 + b" HTTP/1.1\r\n\r\n",
+        b"POST /v1/models/m:predict HTTP/1.1\r\nContent-Length: -1\r\n\r\n",
+        b"POST /v1/models/m:predict HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\nzz\r\n",
+    ],
+    ids=range(6),
+)
+def test_what_is_not_a_request_gets_an_error_in_the_same_form(url, raw):
+    address = urlsplit(url)
+    with socket.create_connection((address.hostname, address.port), 30) as client:
+        client.sendall(raw)
+        head, _, body = client.makefile("rb").read().partition(b"\r\n\r\n")
+    assert (head[:10], list(json.loads(body))) == (b"HTTP/1.1 4", ["error"])
     assert http(url)[0] == 200
 
 
