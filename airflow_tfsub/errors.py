@@ -27,6 +27,10 @@ class Unavailable(TfsubError):
     """A cluster, a store or a package index did not answer. This says nothing about any job."""
 
 
+class StorageRefused(Unavailable):
+    """A store is full or read-only."""
+
+
 class RequirementsError(TfsubError):
     """The requirements cannot be resolved."""
 

@@ -58,7 +58,7 @@ _YARN_CONNECTION = {
 
 _OPTIONS = {
     "workspace": _option("string", "", "Storage root of connections that name none. Empty means $AIRFLOW_HOME/tfsub."),
-    "deployment": _option("string", "default", "Tells apart Airflow deployments that share a workspace or a cluster."),
+    "deployment": _option("string", "", "Marks this Airflow's jobs. Empty means the Variable tfsub_deployment."),
     "poll_interval": _option("float", "", "Seconds between looks at a job. Empty lets the backend choose."),
     "queue_timeout": _option("float", "86400", "Default for the seconds that a job may wait in a queue."),
     "startup_timeout": _option("float", "1800", "Default for the seconds in which all replicas must have started."),

@@ -28,6 +28,7 @@ BACKSTOP_SECONDS = 30.0
 DYING_SECONDS = 30.0
 # The rest after a snapshot to a remote store, for a script that saves all the time.
 REMOTE_SNAPSHOT_SECONDS = 10.0
+MANY_AWAITED = 8
 
 
 class Replica(Agent):
@@ -210,6 +211,13 @@ class Replica(Agent):
     def _look_at_peers(self, now: float) -> None:
         if self._give_up_at is None and self.hasty.store.stat(self.folder.failed):
             self._give_up_at = now + PEER_FAILURE_SECONDS
+        if self.index and len(self._awaited) > MANY_AWAITED and self.command:
+            # Only a role's first replica reads all those reports, or the requests would grow with the square.
+            first = self.hasty.read_report(f"{self.role}-0")
+            if not (first and first.ended_well):
+                return
+            if first.reason == RELEASED:
+                self._awaited, self._release_at = [], now
         while self._awaited and self.command:
             report = self.hasty.read_report(self._awaited[-1])
             if not (report and report.ended_well):

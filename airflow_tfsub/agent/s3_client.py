@@ -89,6 +89,8 @@ def field(xml: str, name: str) -> str:
 def error_of(status: int, text: str, uri: str) -> OSError:
     code = field(text, "Code")
     message = f"{uri}: S3 answered {code or status}. {field(text, 'Message')}".strip()
+    if status == 507 or "Quota" in code:
+        return OSError(errno.ENOSPC, message)
     if (status >= 500 and status != 501) or status == 429 or code in _PASSING:
         return Passing(message)
     cure = " Check the keys in the connection that `s3_conn_id` names." if status == 403 else ""

@@ -131,6 +131,7 @@ class Observation:
     failed: bool = False  # the cluster has a verdict of its own, and that is not success
     suspended: bool = False  # it is held back as a whole, and its replicas are stopped for that
     stuck: bool = False  # for `reason` a replica cannot start, and waiting will not help
+    settled: bool = False  # time alone will not change it, so it holds for as long as the launch's `pulse` does
 
     @property
     def gone(self) -> bool:
@@ -150,6 +151,8 @@ class Backend(ABC):
     """A call that cannot reach the cluster raises Unavailable. Every call may safely be repeated."""
 
     poll_interval: ClassVar[float]
+    # Between two looks at a job that has long been quiet.
+    longest_rest: ClassVar[float] = 30.0
     # Replicas share one machine, so they need different ports and nothing else holds them to their memory.
     one_machine: ClassVar[bool] = False
     service_host: ClassVar[str] = "0.0.0.0"
@@ -212,6 +215,14 @@ class Backend(ABC):
     @abstractmethod
     def describe(self) -> str:
         """A sentence that shows that it works, for a connection's test."""
+
+    def one_of_many(self) -> Backend:
+        """One for a single waiter in a triggerer. All that are made so share their connections and their pulses."""
+        return self
+
+    def pulse(self, name: str) -> object:
+        """A value that changes when a launch that has been observed does, or None if unknown. It never waits."""
+        return None
 
     def unhonoured(self, launch: Launch) -> list[str]:
         """A sentence for each setting that has no effect here."""

@@ -33,6 +33,7 @@ class Site:
     workspace: Workspace
     settings: Settings
     conn_type: str
+    shared_with: Site | None = None  # the one whose clients it uses, and keeps open
 
     @property
     def poll_interval(self) -> float:

@@ -80,7 +80,6 @@ class Probe:
             agent,
             folder.plan,
             python=self.python,
-            labels={"deployment": self.site.settings.deployment},
             lifetime=self.queue_timeout + self.startup_timeout,
             queue=self.queue,
             yarn=self.yarn,

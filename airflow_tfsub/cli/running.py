@@ -85,4 +85,4 @@ def _load(words: list[str]) -> tuple[JobSpec, str, str]:
 
 
 def _origin(site: Site, label: str) -> Origin:
-    return Origin(site.settings.deployment, None, unique(), label)
+    return Origin(site.settings.deployment or "", None, unique(), label)

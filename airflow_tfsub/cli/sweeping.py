@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import sys
 from argparse import Namespace
+from collections.abc import Callable
+from typing import TypeVar
 
 from airflow_tfsub.cli.connections import airflow_is_set_up, connect
 from airflow_tfsub.errors import Unavailable
@@ -14,23 +16,38 @@ from airflow_tfsub.upkeep import sweep as upkeep
 
 _CURE = "Nothing was removed. Run this where Airflow's configuration leads to its database, or use SweepOperator."
 
+T = TypeVar("T")
+
 
 def sweep(arguments: Namespace) -> None:
     spec = SweepSpec.parse({"delete": arguments.delete, "days": arguments.days})
-    upkeep.sweep(connect(arguments.conn), spec, _ask, print)
+    site = connect(arguments.conn)
+    upkeep.sweep(site, site.settings.deployment or _from_database(_deployment), spec, _ask, print)
 
 
 def _ask(origin: Origin) -> upkeep.States:
+    states = _from_database(lambda: _query(origin))
+    if states is None:
+        raise Unavailable(f"Airflow's database holds no DAG run at all. {_CURE}")
+    return states
+
+
+def _from_database(read: Callable[[], T]) -> T:
     if not airflow_is_set_up():
         raise Unavailable(f"No Airflow is set up here, so none can say which tasks are alive. {_CURE}")
     try:
         with contextlib.redirect_stdout(sys.stderr):
-            states = _query(origin)
+            return read()
     except Exception as error:
         raise Unavailable(f"Airflow's database did not answer ({str(error).splitlines()[0]}). {_CURE}") from None
-    if states is None:
-        raise Unavailable(f"Airflow's database holds no DAG run at all. {_CURE}")
-    return states
+
+
+def _deployment() -> str | None:
+    from airflow.configuration import ensure_secrets_loaded
+
+    from airflow_tfsub.hooks.deployment import VARIABLE
+
+    return next(filter(None, (backend.get_variable(key=VARIABLE) for backend in ensure_secrets_loaded())), None)
 
 
 def _query(origin: Origin) -> upkeep.States | None:

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
+import hashlib
+import os
+import threading
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 from airflow.sdk import BaseHook, conf
-from airflow.sdk.exceptions import AirflowNotFoundException
+from airflow.sdk.exceptions import AirflowNotFoundException, ErrorType
 
 from airflow_tfsub.backends.site import DEFAULT_CONN_ID, KUBERNETES, LOCAL, Site, open_site
 from airflow_tfsub.errors import SpecError, Unavailable
@@ -22,6 +27,7 @@ _S3 = (
     *("aws_access_key_id", "aws_secret_access_key", "aws_session_token", "profile_name"),
     *("endpoint_url", "region_name", "verify"),
 )
+_SHARED, _SHARING = weakref.WeakValueDictionary[str, Site](), threading.Lock()
 
 
 def read_settings() -> Settings:
@@ -51,6 +57,24 @@ def site_for(conn_id: str, find: Callable[[str], Any] | None = None) -> Site:
         return open_site(connection.conn_type, options, settings)
     except SpecError as error:
         raise SpecError(f'Connection "{conn_id}": {error}') from None
+
+
+def shared_site_for(conn_id: str) -> Site:
+    """For one of a triggerer's many waiters. They share their clients for as long as the connection stays the same."""
+    read: list[object] = [conn_id]
+
+    def find(name: str) -> Any:
+        connection = _find_in_task(name)
+        fields = _fields(connection) if connection else {}
+        file = os.path.expanduser(fields.get("kube_config_path") or "")
+        read.append([connection and connection.conn_type, fields, os.path.isfile(file) and os.path.getmtime(file)])
+        return connection
+
+    own = site_for(conn_id, find)
+    key = hashlib.sha256(repr(read).encode()).hexdigest()
+    with _SHARING:
+        first = _SHARED.setdefault(key, own)
+    return dataclasses.replace(first, backend=first.backend.one_of_many(), shared_with=first)
 
 
 def stores_for(conn_id: str) -> Stores:
@@ -101,17 +125,11 @@ def _find_in_task(conn_id: str) -> Any:
 
 def _make_sure_missing(conn_id: str) -> None:
     """Airflow says "not found" also when its API server did not answer. A cluster's job would then run here."""
-    from airflow.sdk.exceptions import ErrorType
-    from airflow.sdk.execution_time import task_runner
-    from airflow.sdk.execution_time.comms import ErrorResponse, GetConnection
+    from airflow.sdk.execution_time.comms import GetConnection
 
-    comms = getattr(task_runner, "SUPERVISOR_COMMS", None)
-    if comms is None:
+    from airflow_tfsub.hooks import supervisor
+
+    if not supervisor.is_there():
         return
-    answer: object
-    try:
-        answer = comms.send(GetConnection(conn_id=conn_id))
-    except Exception as error:
-        answer = getattr(error, "error", None)
-    if not (isinstance(answer, ErrorResponse) and answer.error == ErrorType.CONNECTION_NOT_FOUND):
+    if getattr(supervisor.ask(GetConnection(conn_id=conn_id)), "error", None) != ErrorType.CONNECTION_NOT_FOUND:
         raise Unavailable(f'Airflow\'s API server did not say whether there is a connection "{conn_id}".')

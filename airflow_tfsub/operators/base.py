@@ -6,11 +6,13 @@ import contextlib
 import functools
 import inspect
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import BaseOperator, XComArg
 from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException
+from airflow.sdk.log import mask_secret
 
 from airflow_tfsub.errors import ModelSuperseded, SpecError, TfsubError
 from airflow_tfsub.spec.base import LATER
@@ -21,6 +23,9 @@ if TYPE_CHECKING:
 
     from airflow_tfsub.backends.site import Site
     from airflow_tfsub.training.identity import Origin, Try
+
+# A password, or a token in the user's place.
+_URL_SECRET = re.compile(r"https?://(?:[^/@\s:]*:)?([^/@\s]+)@")
 
 
 class TfsubOperator(BaseOperator):
@@ -44,6 +49,13 @@ class TfsubOperator(BaseOperator):
     def dag_folder(self) -> str | None:
         return folder_of(self.get_dag())
 
+    def render_template(self, content: Any, *arguments: Any, **more: Any) -> Any:
+        """Airflow stores and shows what is rendered, and would not know a password in a package index's URL."""
+        rendered = super().render_template(content, *arguments, **more)
+        for secret in _URL_SECRET.findall(rendered) if isinstance(rendered, str) else ():
+            mask_secret(secret)
+        return rendered
+
     def site(self) -> Site:
         from airflow_tfsub.hooks.connections import site_for
 
@@ -55,11 +67,12 @@ class TfsubOperator(BaseOperator):
             self.conn_id = result.get("conn_id", self.conn_id)
 
     def origin(self, context: Context, site: Site) -> Origin:
+        from airflow_tfsub.hooks.deployment import deployment_of
         from airflow_tfsub.training.identity import Origin
 
         task = context["ti"]
         index = -1 if task.map_index is None else task.map_index
-        return Origin(site.settings.deployment, task.dag_id, task.run_id, task.task_id, index)
+        return Origin(deployment_of(site, task), task.dag_id, task.run_id, task.task_id, index)
 
     def this_try(self, context: Context) -> Try:
         from airflow_tfsub.training.identity import Try

@@ -75,21 +75,25 @@ class JobOperator(LaunchingOperator):
     def execute(self, context: Context) -> dict[str, Any]:
         began = time.time()
         with no_useless_retries():
-            return self.run_job(context, self.site(), lambda: self.read_spec(self.dag_folder or "."), began)
+            return self.run_job(
+                context, self.patiently(self.site), lambda: self.read_spec(self.dag_folder or "."), began
+            )
 
     def run_job(
         self, context: Context, site: Site, read_spec: Callable[[], tuple[JobSpec, str]], began: float
     ) -> dict[str, Any]:
         """The spec is read only when it is needed: a retry adopts a live job even if the code has moved since."""
+        from airflow_tfsub.hooks.masking import secret_variables
         from airflow_tfsub.training.planning import prepare_work
         from airflow_tfsub.training.submission import start
         from airflow_tfsub.triggers.watches import JobWatch
 
-        origin, this_try = self.origin(context, site), self.this_try(context)
+        this_try = self.this_try(context)
 
         def prepare() -> Work:
-            return dataclasses.replace(prepare_work(site, *read_spec(), training=self.TRAINING), detached=not self.wait)
+            work = prepare_work(site, *read_spec(), training=self.TRAINING)
+            return dataclasses.replace(work, detached=not self.wait, secret_variables=secret_variables(work.spec))
 
-        job = start(site, origin, this_try, prepare)
+        job = self.patiently(lambda: start(site, self.origin(context, site), this_try, prepare))
         watch = JobWatch(conn_id=self.conn_id, job=job.name, watcher=this_try.id, until_submitted=not self.wait)
         return self.wait_for(watch, context, began)

@@ -38,8 +38,13 @@ class SweepOperator(TfsubOperator):
 
         with no_useless_retries():
             spec = SweepSpec.parse(self.arguments(_ARGUMENTS))
+            site = self.site()
             found = sweep(
-                self.site(), spec, lambda origin: _ask(context, origin), lambda line: self.log.info("%s", line)
+                site,
+                self.origin(context, site).deployment,
+                spec,
+                lambda origin: _ask(context, origin),
+                lambda line: self.log.info("%s", line),
             )
         return {"found": found, "deleted": spec.delete}
 

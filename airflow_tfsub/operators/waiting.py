@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from airflow.sdk import conf
 from airflow.sdk.exceptions import AirflowRescheduleException, AirflowSensorTimeout, AirflowTaskTimeout, TaskDeferred
 
+from airflow_tfsub import errors
 from airflow_tfsub.errors import JobInterrupted, TfsubError, Unavailable
 from airflow_tfsub.operators.base import TfsubOperator, no_useless_retries
 
@@ -24,7 +25,10 @@ if TYPE_CHECKING:
 WATCH_KEY = "tfsub_watch"
 # Airflow's own limit on a deferral is for when no triggerer runs, so it comes later than the trigger's.
 BACKSTOP_SECONDS = 120
+RETRY_SECONDS = 5
 _STOPPED = "The task was stopped."
+
+T = TypeVar("T")
 
 
 class WaitingOperator(TfsubOperator):
@@ -47,10 +51,19 @@ class WaitingOperator(TfsubOperator):
             while (result := self.look()) is None:
                 if self.deferrable:
                     self._defer(watch, context)
-                wake_at = time.monotonic() + (watch.interval or watch.pause)
-                while not self._killed and (left := wake_at - time.monotonic()) > 0:
-                    time.sleep(min(left, 0.2))
+                self._sleep(watch.interval or watch.pause)
             return result
+
+    def patiently(self, begin: Callable[[], T]) -> T:
+        """Take the first step, which must be safe to repeat, when the cluster and its storage answer."""
+        from airflow_tfsub.training.outage import Outage
+
+        outage = Outage(starting=True)
+        while (begun := outage.ride_out(begin, lambda line: self.log.info("%s", line))) is None:
+            self._sleep(RETRY_SECONDS)
+            if self._killed:
+                raise JobInterrupted(_STOPPED)
+        return begun
 
     def look(self) -> dict[str, Any] | None:
         assert self._watch is not None
@@ -100,7 +113,7 @@ class WaitingOperator(TfsubOperator):
         watch = Watch.from_json(event["watch"])
         with self.watching(watch):
             if event.get("unavailable"):
-                raise Unavailable(event["unavailable"])
+                raise getattr(errors, event.get("kind", ""), Unavailable)(event["unavailable"])
             if event.get("expired"):
                 kind = AirflowSensorTimeout if watch.limit == "timeout" else AirflowTaskTimeout
                 raise kind(f"The task reached its {watch.limit} while deferred. What it had started was cancelled.")
@@ -111,6 +124,11 @@ class WaitingOperator(TfsubOperator):
             if event.get("error"):
                 raise Unavailable(f"The triggerer cannot follow what this worker can: {event['error']}")
         return self.wait_for(watch, context, time.time())
+
+    def _sleep(self, seconds: float) -> None:
+        wake_at = time.monotonic() + seconds
+        while not self._killed and (left := wake_at - time.monotonic()) > 0:
+            time.sleep(min(left, 0.2))
 
     def _defer(self, watch: Watch, context: Context) -> None:
         from airflow_tfsub.triggers.watch import WatchTrigger

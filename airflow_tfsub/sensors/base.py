@@ -38,7 +38,7 @@ class WatchSensor(WaitingOperator, BaseSensorOperator):
     def execute(self, context: Context) -> Any:
         began = time.time()
         with no_useless_retries(), self._leniency():
-            watch = self.make_watch(context)
+            watch = self.patiently(lambda: self.make_watch(context))
             watch.interval = self.poke_interval
             if self.deferrable:
                 return self.wait_for(watch, context, began)

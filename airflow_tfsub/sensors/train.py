@@ -53,5 +53,5 @@ class TFTrainSensor(WatchSensor):
         origin = self.origin(context, watch.site)
         job.load()
         job.revisions.update(lambda record: record.but(sensor=origin))
-        take_over(job, watch.watcher, (lambda: job.load().work) if task.try_number > 1 else None)
+        take_over(job, self.this_try(context), (lambda: job.load().work) if task.try_number > 1 else None)
         return watch

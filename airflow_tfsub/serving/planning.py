@@ -159,7 +159,7 @@ def make_launch(site: Site, service: str, replicas: Replicas) -> Launch:
         bundles=(*replicas.bundles.uris, *filter(None, [replicas.builtin])),
         python=spec.python,
         service=True,
-        labels={"deployment": site.settings.deployment, "service": service},
+        labels={"service": service},
         queue=spec.queue,
         yarn=spec.yarn,
         kubernetes=spec.kubernetes,

@@ -16,7 +16,7 @@ def airflow_home() -> str:
 
 class Settings(Spec):
     workspace: Text = Field(default_factory=lambda: os.path.join(airflow_home(), "tfsub"))
-    deployment: Text = "default"
+    deployment: Text | None = None
     poll_interval: Seconds | None = None
     queue_timeout: Seconds = 86_400
     startup_timeout: Seconds = 1_800

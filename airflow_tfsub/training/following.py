@@ -17,29 +17,45 @@ from airflow_tfsub.training.record import JobRecord, Phase
 from airflow_tfsub.training.results import unpublished
 from airflow_tfsub.training.supervisor import Job
 
+# A job is left alone for this share of the time for which it has been quiet.
+REST_SHARE = 0.2
+
 
 class Follower:
     def __init__(self, job: Job, emit: Callable[[str], None]) -> None:
         self._job = job
-        self._emit = emit
+        self._output = emit
         workspace = job.site.workspace
         self._relay = LogRelay(workspace.store, emit, join(workspace.jobs, job.name, "log_position.json"))
-        job.output.emit = emit
+        job.output.emit = self._emit
         self._told: tuple[int, Phase] | None = None
         self._told_why: str | None = None
         self._told_board = 0  # of which attempt
+        self._news_at, self._relay_at = time.monotonic(), 0.0
+
+    @property
+    def rest(self) -> float:
+        """For how long a quiet job needs no look, unless its cluster has news."""
+        if not self._told or self._told[1] not in (Phase.QUEUED, Phase.STARTING, Phase.RUNNING):
+            return 0
+        return min(self._job.site.backend.longest_rest, REST_SHARE * (time.monotonic() - self._news_at))
 
     def poll(self) -> dict[str, Any] | None:
         """The job's result, or None while it runs. A job that has failed raises its error."""
         record = self._job.advance()
         folders = [attempt_folder(self._job.site, record.name, number) for number in range(1, record.attempt + 1)]
         if self._relay.attempt < record.attempt:
-            self._relay.pump(folders[:-1], ended=True)
+            self._relay.pump(folders[:-1], True, record)
             cause = f"\n{record.previous_failure.message}" if record.previous_failure else ""
             self._emit(f"Attempt {record.attempt - 1} failed, and all replicas start again.{cause}")
+        if self._told != (record.attempt, record.phase) or record.phase == Phase.ENDED:
+            self._relay_at = 0
         self._tell(record)
         self._tell_board(record)
-        self._relay.pump(folders, ended=record.phase == Phase.ENDED)
+        if time.monotonic() >= self._relay_at:
+            if self._relay.pump(folders, record.phase == Phase.ENDED, record):
+                self._news_at = time.monotonic()
+            self._relay_at = time.monotonic() + self.rest
         if record.phase not in (Phase.SUBMITTING, Phase.ENDED):
             self._job.output.pump(record)
         if record.phase == Phase.ENDED and (left := unpublished(self._job.site, record)):
@@ -53,6 +69,10 @@ class Follower:
         while (result := outage.ride_out(self.poll, self._emit)) is None:
             time.sleep(self._job.pause)
         return result
+
+    def _emit(self, line: str) -> None:
+        self._news_at = time.monotonic()
+        self._output(line)
 
     def _tell_board(self, record: JobRecord) -> None:
         board = Board.of(self._job.site, record)

@@ -7,16 +7,21 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from airflow_tfsub.agent.store import Store, join
+from airflow_tfsub.agent.store import Entry, Store, join
 from airflow_tfsub.backends.output import visible
 from airflow_tfsub.backends.site import Site
 from airflow_tfsub.errors import Unavailable
+from airflow_tfsub.training.ration import Ration
 from airflow_tfsub.training.record import JobRecord
 
 READ_BYTES = 1 << 20
 LONGEST_LINE = 16_384
 BAR_SECONDS = 10.0
 DRAIN_SECONDS = 8.0
+# Of what a ration leaves out, this much of the end is shown.
+TAIL_BYTES, TAIL_LINES = 8192, 30
+# After a longer gap, another process may have relayed meanwhile.
+GAP_SECONDS = 10.0
 
 
 class LogRelay:
@@ -26,35 +31,76 @@ class LogRelay:
         self, store: Store, emit: Callable[[str], None], position: str | None = None, only: str | None = None
     ) -> None:
         self._store, self._emit, self._position, self._only = store, emit, position, only
-        stored = (store.read_json(position) if position else None) or {}
-        self.attempt: int = stored.get("attempt", 1)
-        self._offsets: dict[str, int] = stored.get("offsets", {})
+        self.attempt = 1
+        self._offsets: dict[str, int] = {}
         self._bar_shown: dict[str, float] = {}
+        self._rations: dict[str, Ration] = {}
+        self._unsaved = False
+        self._catch_up()
 
-    def pump(self, attempts: Sequence[str], ended: bool) -> None:
-        """`attempts` are the folders of all attempts so far, and `ended` is about the last."""
+    def pump(self, attempts: Sequence[str], ended: bool, job: JobRecord | None = None) -> bool:
+        """`attempts` are the folders of all attempts so far, and `ended` is about the last. True if there was more.
+
+        With `job`, each replica's output is rationed.
+        """
         before = (self.attempt, dict(self._offsets))
         try:
-            while self.attempt < len(attempts):
-                self._pump_folder(attempts[self.attempt - 1], to_the_end=True)
-                self.attempt, self._offsets = self.attempt + 1, {}
-            if self.attempt == len(attempts):
-                self._pump_folder(attempts[-1], to_the_end=ended)
+            while (attempt := self.attempt) <= len(attempts):
+                is_last = attempt == len(attempts)
+                folder = join(attempts[attempt - 1], "logs")
+                if files := list(filter(self._has_more, self._store.entries(folder))):
+                    self._catch_up()
+                for file in files if self.attempt == attempt else ():
+                    self._pump_file(folder, file, ended or not is_last, job)
+                if is_last:
+                    break
+                if self.attempt == attempt:
+                    self.attempt, self._offsets = attempt + 1, {}
         finally:
-            if self._position and before != (self.attempt, self._offsets):
+            moved = before != (self.attempt, self._offsets)
+            self._unsaved |= moved
+            if self._position and self._unsaved:
                 place = {"format_version": 1, "attempt": self.attempt, "offsets": self._offsets}
                 self._store.write_json(self._position, place)
+                self._unsaved = False
+        return moved
 
-    def _pump_folder(self, attempt: str, to_the_end: bool) -> None:
-        folder = join(attempt, "logs")
-        for file in self._store.entries(folder):
-            replica = file.name.removesuffix(".log")
-            while self._only in (None, replica) and (offset := self._offsets.get(replica, 0)) < file.size:
-                data = self._store.read(join(folder, file.name), offset, READ_BYTES)
-                last = to_the_end and offset + len(data) >= file.size
-                self._offsets[replica] = offset + self._pass_on(replica, data, last)
-                if not to_the_end or self._offsets[replica] == offset:
-                    break
+    def _catch_up(self) -> None:
+        """With another process, such as the triggerer that took over while this one was stalled."""
+        stored = self._store.read_json(self._position) if self._position else None
+        if stored and stored["attempt"] >= self.attempt:
+            own = self._offsets if stored["attempt"] == self.attempt else {}
+            further = {name: offset for name, offset in stored["offsets"].items() if offset > own.get(name, 0)}
+            self.attempt, self._offsets = stored["attempt"], own | further
+
+    def _has_more(self, file: Entry) -> bool:
+        replica = file.name.removesuffix(".log")
+        return self._only in (None, replica) and self._offsets.get(replica, 0) < file.size
+
+    def _pump_file(self, folder: str, file: Entry, to_the_end: bool, job: JobRecord | None) -> None:
+        replica, uri = file.name.removesuffix(".log"), join(folder, file.name)
+        ration = job and self._rations.setdefault(replica, Ration(len(job.work.spec.replica_names())))
+        if ration and not ration.grow() and not to_the_end:
+            return
+        while (offset := self._offsets.get(replica, 0)) < file.size:
+            if job and ration and not ration.lines and file.size - offset > TAIL_BYTES:
+                tail = self._store.read(uri, file.size - TAIL_BYTES, TAIL_BYTES)
+                # Its first line is only the end of one.
+                data = b"\n".join(tail.split(b"\n")[1:][-TAIL_LINES:] or [tail])
+                self._emit(
+                    f"{file.size - len(data) - offset:,} bytes of {replica}'s output are left out here. "
+                    f"`tfsub logs {job.name} --replica {replica}` shows all."
+                )
+                offset = file.size - len(data)
+            else:
+                data = self._store.read(uri, offset, READ_BYTES)
+                data = _first_lines(data, ration.lines) if ration and ration.lines else data
+            done = self._pass_on(replica, data, to_the_end and offset + len(data) >= file.size)
+            self._offsets[replica] = offset + done
+            if ration:
+                ration.spend(data.count(b"\n"), done)
+            if not done or offset + len(data) >= file.size:
+                break
 
     def _pass_on(self, replica: str, data: bytes, last: bool) -> int:
         """Return how many bytes are dealt with."""
@@ -75,7 +121,7 @@ class LogRelay:
 
 
 class ClusterRelay:
-    """The same for a job whose output only the cluster has."""
+    """The same for a job whose output only the cluster has. Nothing is left out, since its pods will go."""
 
     def __init__(
         self, site: Site, emit: Callable[[str], None], position: str | None = None, only: str | None = None
@@ -83,6 +129,7 @@ class ClusterRelay:
         self._site, self.emit, self._position, self._only = site, emit, position, only
         self._kept: dict[str, Any] | None = None
         self._unreadable: str | None = None
+        self._pumped = 0.0
 
     def pump(self, record: JobRecord) -> None:
         with contextlib.suppress(Unavailable):
@@ -111,8 +158,9 @@ class ClusterRelay:
         if record.work.reporting:
             return
         store = self._site.workspace.store
-        if self._kept is None:
+        if self._kept is None or (self._position and time.monotonic() - self._pumped > GAP_SECONDS):
             self._kept = (store.read_json(self._position) if self._position else None) or {}
+        self._pumped = time.monotonic()
         before = self._kept["places"] if self._kept.get("launch") == record.launch else {}
         places = dict(before)
         try:
@@ -121,6 +169,11 @@ class ClusterRelay:
             self._kept = {"format_version": 1, "launch": record.launch, "places": places}
             if self._position and places != before:
                 store.write_json(self._position, self._kept)
+
+
+def _first_lines(data: bytes, count: int) -> bytes:
+    rest = data.split(b"\n", count)[-1]
+    return data[: -len(rest)] if b"\n" in rest else data
 
 
 def _emit_line(emit: Callable[[str], None], replica: str, line: bytes) -> None:

@@ -40,6 +40,7 @@ class Work:
     shared_folder: str | None = None  # where parameter servers save, if the workspace will not do
     conn_type: str | None = None
     detached: bool = False  # its task does not wait, so it belongs to the DAG run
+    secret_variables: tuple[str, ...] = ()
     board_bundles: Bundles | None = None
     reporting: bool = True  # otherwise it has no agent or no workspace, and its verdict and its output are its pods'
 

@@ -25,7 +25,7 @@ def start(site: Site, origin: Origin, this_try: Try, prepare: Callable[[], Work]
         if earlier and this_try.continues(earlier[1].submitter):
             log.info("Taking over job %s from an earlier try.", earlier[0].name)
             earlier[0].revisions.update(lambda record: record.but(submitter=this_try))
-            take_over(earlier[0], this_try.id, prepare)
+            take_over(earlier[0], this_try, prepare)
             return earlier[0]
         if earlier:
             _make_sure_gone(site, earlier[0].cancel(Failure.of(JobInterrupted, "The task was cleared.")))
@@ -43,26 +43,28 @@ def new_record(name: str, origin: Origin, this_try: Try, work: Work) -> JobRecor
     return record.next_attempt(now)
 
 
-def take_over(job: Job, watcher: str, prepare: Callable[[], Work] | None) -> None:
+def take_over(job: Job, this_try: Try, prepare: Callable[[], Work] | None) -> None:
     """Become the try that waits for the job. With `prepare`, a job that has failed gets a new attempt."""
     before = job.load()
-    job.revisions.update(lambda record: record.but(watcher=watcher))
-    if prepare is None or before.watcher == watcher:
-        return
-    with contextlib.suppress(Unavailable):
-        job.settle()
-    record = job.load()
-    if record.phase != Phase.ENDED or not record.failure or isinstance(record.failure.error(), JobKilled):
-        return
-    _make_sure_gone(job.site, record)
-    work = prepare()
-    job.revisions.update(
-        lambda now: (
-            now.next_attempt(time.time(), work=work, restarts=0, evictions=0, spent=0)
-            if now.phase == Phase.ENDED
-            else now
-        )
-    )
+    # The watcher is stored with the verdict on a retry, so that this can be repeated after a fault.
+    while job.load().watcher != this_try.id:
+        if prepare:
+            with contextlib.suppress(Unavailable):
+                job.settle()
+        record = job.load()
+        if prepare and _deserves_retry(before, record, this_try):
+            _make_sure_gone(job.site, record)
+            record = record.next_attempt(time.time(), work=prepare(), restarts=0, evictions=0, spent=0)
+        job.revisions.save(record.but(watcher=this_try.id))
+
+
+def _deserves_retry(before: JobRecord, record: JobRecord, this_try: Try) -> bool:
+    error = record.failure.error() if record.phase == Phase.ENDED and record.failure else None
+    if error is None or isinstance(error, JobKilled):
+        return False
+    # No try has seen a failure that came while Airflow was down. It is retried only if that try would have been.
+    unseen = before.phase != Phase.ENDED and not isinstance(error, JobInterrupted)
+    return not (unseen and (error.permanent or this_try.number > this_try.max_tries + 1))
 
 
 def _newest(site: Site, origin: Origin) -> tuple[Job, JobRecord] | None:

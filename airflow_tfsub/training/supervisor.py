@@ -31,6 +31,7 @@ from airflow_tfsub.training.logs import ClusterRelay
 from airflow_tfsub.training.paths import attempt_folder
 from airflow_tfsub.training.planning import make_launch, make_plan
 from airflow_tfsub.training.record import JobRecord, Phase, record_of
+from airflow_tfsub.training.sighting import Sighting
 from airflow_tfsub.training.verdict import counted, decide
 from airflow_tfsub.training.view import Seen, View, look
 
@@ -54,6 +55,7 @@ class Job:
         self.revisions = record_of(site.workspace, name)
         self._id = unique()
         self._reports: Seen = {}
+        self.sighting = Sighting(site.backend)
         self._refused_since: float | None = None
         self._silence: str | None = None
         self.waiting: str | None = None  # the cluster's reason, while the job has not started
@@ -132,7 +134,13 @@ class Job:
             return self._stop(record, now)
         if record.phase == Phase.FINISHING:
             return self._finish(record, now)
-        return self._judge(record, look(self.site, record, self._reports), now)
+        # Nothing is changed on the word of an earlier observation.
+        recalled = self.sighting.recall(record.launch)
+        if recalled and self._judge(record, look(self.site, record, self._reports, recalled), now) == record:
+            return record
+        view = look(self.site, record, self._reports)
+        self.sighting.note(view.observation)
+        return self._judge(record, view, now)
 
     def _submit(self, record: JobRecord, now: float) -> JobRecord:
         store = self.site.workspace.store

@@ -62,12 +62,12 @@ class View:
 Seen = dict[tuple[str, Entry], Report | None]
 
 
-def look(site: Site, record: JobRecord, seen: Seen | None = None) -> View:
+def look(site: Site, record: JobRecord, seen: Seen | None = None, observation: Observation | None = None) -> View:
     """With `seen` from the look before, only the reports that have changed are read."""
-    observation = silence = None
+    silence = None
     # The backend first: a replica that it shows as ended has written its last report by then.
     try:
-        observation = site.backend.observe(record.launch)
+        observation = observation or site.backend.observe(record.launch)
     except Unavailable as error:
         silence = str(error)
     folder = Folder(site.workspace.store, attempt_folder(site, record.name, record.attempt))

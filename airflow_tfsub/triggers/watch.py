@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import time
 from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING, Any
@@ -10,12 +11,14 @@ from typing import TYPE_CHECKING, Any
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
 from airflow_tfsub.errors import TfsubError, Unavailable
+from airflow_tfsub.triggers.turns import Turns
 
 if TYPE_CHECKING:
     from airflow_tfsub.triggers.watches import Watch
 
 # Many triggers share one process.
 SHORTEST_INTERVAL = 1.0
+RETRY_SECONDS = 5.0
 
 
 class WatchTrigger(BaseTrigger):
@@ -30,39 +33,64 @@ class WatchTrigger(BaseTrigger):
         return "airflow_tfsub.triggers.watch.WatchTrigger", {"watch": self.watch}
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
-        while not isinstance(outcome := await asyncio.to_thread(self._poll), dict):
-            await asyncio.sleep(outcome)
+        while not isinstance(outcome := await Turns.of_this_loop().run(self.watch["conn_id"], self._poll), dict):
+            await self._rest(*outcome)
         yield TriggerEvent({"watch": self.watch, **outcome})  # type: ignore[no-untyped-call]
 
     async def on_kill(self) -> None:
-        # Airflow cancels this coroutine after about a second, but a thread runs to its end.
-        await asyncio.to_thread(self._give_up_unless_handed_over)
+        # Airflow cancels this coroutine after about a second.
+        await Turns.of_this_loop().run_to_its_end(f"{self.watch['conn_id']} kills", self._give_up)
+
+    async def _rest(self, shortest: float, longest: float) -> None:
+        began = time.monotonic()
+        while (left := began + longest - time.monotonic()) > 0:
+            await asyncio.sleep(min(left, SHORTEST_INTERVAL))
+            if self._open().is_stirred and time.monotonic() - began >= shortest:
+                return
 
     def _open(self) -> Watch:
         # Imported here, off the event loop.
-        from airflow_tfsub.triggers.watches import Watch
+        if not self._opened:
+            from airflow_tfsub.triggers.watches import Watch
 
-        self._opened = self._opened or Watch.from_json(self.watch)
+            self._opened = Watch.from_json(self.watch, one_of_many=True)
         return self._opened
 
-    def _poll(self) -> dict[str, Any] | float:
-        """The event's content, or the seconds until the next look."""
+    def _emit(self, line: str) -> None:
+        self.log.info("%s", line)
+
+    def _poll(self) -> dict[str, Any] | tuple[float, float]:
+        """The event's content, or the least and the most seconds until the next look."""
         watch = self._open()
         try:
-            if watch.poll(lambda line: self.log.info("%s", line)) is not None:
+            if watch.poll(self._emit) is not None:
                 return {}
         except Unavailable as error:
-            return {"unavailable": str(error)}
+            return {"unavailable": str(error), "kind": type(error).__name__}
         except TfsubError as error:
             return {"error": str(error)}
         left = watch.deadline - time.time() if watch.deadline else float("inf")
         if left <= 0:
             # Here and not only at the resume, which may have to wait for a free worker.
-            watch.give_up(f"The task reached its {watch.limit}.")
+            with contextlib.suppress(Unavailable, OSError):
+                watch.give_up(f"The task reached its {watch.limit}.")
             return {"expired": True}
-        return min(left, watch.interval or max(watch.pause, SHORTEST_INTERVAL))
+        pause = watch.interval or max(watch.pause, SHORTEST_INTERVAL)
+        return pause, min(left, max(pause, watch.rest))
 
-    def _give_up_unless_handed_over(self) -> None:
+    def _give_up(self) -> None:
+        from airflow_tfsub.training.outage import Outage
+
+        def unless_handed_over() -> bool:
+            if not self._is_still_deferred():
+                self._open().give_up("The task was cleared, or its state was set by hand.")
+            return True
+
+        outage = Outage()
+        while not outage.ride_out(unless_handed_over, self._emit):
+            time.sleep(RETRY_SECONDS)
+
+    def _is_still_deferred(self) -> bool:
         """Airflow also calls on_kill when another triggerer takes over, and then the task is still deferred.
 
         After a clear it may be deferred again too. But then its new try has already dealt with the old job.
@@ -70,12 +98,14 @@ class WatchTrigger(BaseTrigger):
         from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
 
         task = self.task_instance
-        if task is not None:
-            index = -1 if task.map_index is None else task.map_index
+        if task is None:
+            return False
+        index = -1 if task.map_index is None else task.map_index
+        try:
             states = RuntimeTaskInstance.get_task_states(
                 dag_id=task.dag_id, task_ids=[task.task_id], run_ids=[task.run_id], map_index=index
             )
-            key = f"{task.task_id}_{index}" if index >= 0 else task.task_id
-            if states.get(task.run_id, {}).get(key) == "deferred":
-                return
-        self._open().give_up("The task was cleared, or its state was set by hand.")
+        except Exception as error:
+            raise Unavailable(f"Airflow did not say whether the task is still deferred: {error}") from None
+        key = f"{task.task_id}_{index}" if index >= 0 else task.task_id
+        return bool(states.get(task.run_id, {}).get(key) == "deferred")

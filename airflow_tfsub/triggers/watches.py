@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,7 +12,8 @@ from airflow_tfsub.agent.staging import is_data
 from airflow_tfsub.agent.store import is_moving, join
 from airflow_tfsub.backends.site import Site
 from airflow_tfsub.errors import FormatError, JobInterrupted
-from airflow_tfsub.hooks.connections import site_for
+from airflow_tfsub.hooks import masking
+from airflow_tfsub.hooks.connections import shared_site_for, site_for
 from airflow_tfsub.serving.service import Service
 from airflow_tfsub.storage.records import Failure
 from airflow_tfsub.training.following import Follower
@@ -37,15 +37,29 @@ class Watch(ABC):
 
     def __post_init__(self) -> None:
         self._outage = Outage()
+        self._site: Site | None = None
+        self._one_of_many = False
 
-    @functools.cached_property
+    @property
     def site(self) -> Site:
-        return site_for(self.conn_id)
+        # Not a cached_property: until Python 3.12, all objects of a class would wait for one lock.
+        self._site = self._site or (shared_site_for if self._one_of_many else site_for)(self.conn_id)
+        return self._site
 
     @property
     def pause(self) -> float:
         """Until the next look. The connection itself may be what did not answer."""
-        return self.site.poll_interval if "site" in vars(self) else UNCONNECTED_SECONDS
+        return self._site.poll_interval if self._site else UNCONNECTED_SECONDS
+
+    @property
+    def rest(self) -> float:
+        """A longer pause, for a waiter that also asks `is_stirred`."""
+        return 0
+
+    @property
+    def is_stirred(self) -> bool:
+        """Whether the cluster has news. It never waits."""
+        return False
 
     @abstractmethod
     def look(self, emit: Emit) -> dict[str, Any] | None: ...
@@ -62,11 +76,13 @@ class Watch(ABC):
         return {"format_version": FORMAT_VERSION, "kind": kind, **dataclasses.asdict(self)}
 
     @staticmethod
-    def from_json(data: dict[str, Any]) -> Watch:
+    def from_json(data: dict[str, Any], one_of_many: bool = False) -> Watch:
         fields = dict(data)
         if fields.pop("format_version") > FORMAT_VERSION:
             raise FormatError("This task was deferred by a newer airflow-tfsub. Upgrade it on every Airflow machine.")
-        return _KINDS[fields.pop("kind")](**fields)
+        watch = _KINDS[fields.pop("kind")](**fields)
+        watch._one_of_many = one_of_many
+        return watch
 
 
 @dataclass(kw_only=True)
@@ -77,17 +93,29 @@ class JobWatch(Watch):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self._opened: Job | None = None
         self._follower: Follower | None = None
 
-    @functools.cached_property
+    @property
     def _job(self) -> Job:
-        return Job(self.site, self.job)
+        self._opened = self._opened or Job(self.site, self.job)
+        return self._opened
 
     @property
     def pause(self) -> float:
-        return self._job.pause if "site" in vars(self) else super().pause
+        return self._opened.pause if self._opened else super().pause
+
+    @property
+    def rest(self) -> float:
+        return self._follower.rest if self._follower else 0
+
+    @property
+    def is_stirred(self) -> bool:
+        return self._opened is not None and self._opened.sighting.is_stirred
 
     def look(self, emit: Emit) -> dict[str, Any] | None:
+        if not self._follower:
+            masking.restore(self._job.load().work)
         if self.until_submitted:
             record = self._job.advance()
             if record.phase not in (Phase.SUBMITTING, Phase.STOPPING) and not record.failure:

@@ -45,7 +45,9 @@ class Finding:
     remove: Callable[[], None]
 
 
-def sweep(site: Site, spec: SweepSpec, ask: Ask, emit: Callable[[str], None]) -> list[dict[str, str]]:
+def sweep(
+    site: Site, deployment: str | None, spec: SweepSpec, ask: Ask, emit: Callable[[str], None]
+) -> list[dict[str, str]]:
     """All is found before anything is removed, so a question that goes unanswered removes nothing."""
     workspace = site.workspace
     # Before the records, each of which is stored before its launch is submitted.
@@ -55,7 +57,7 @@ def sweep(site: Site, spec: SweepSpec, ask: Ask, emit: Callable[[str], None]) ->
     ours = {
         name: record
         for name, record in records.items()
-        if record.origin.deployment == site.settings.deployment and record.origin.dag_id and _is_here(site, record)
+        if record.origin.deployment == deployment and record.origin.dag_id and _is_here(site, record)
     }
     found = [*filter(None, (_orphan(site, record, ask) for record in ours.values()))]
     for launch, labels in launches.items():

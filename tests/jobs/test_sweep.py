@@ -18,7 +18,7 @@ from tests.support import eventually
 
 
 def swept(site, ask, **arguments):
-    return sorted(each["name"] for each in sweep(site, SweepSpec.parse(arguments), ask, print))
+    return sorted(each["name"] for each in sweep(site, "test", SweepSpec.parse(arguments), ask, print))
 
 
 def change(run, origin=None, **work):
@@ -29,8 +29,8 @@ def change(run, origin=None, **work):
     run.job.revisions.update(changed)
 
 
-def test_only_this_deployments_jobs_whose_tasks_are_over_are_listed_and_go_only_when_told(ours, jobs):
-    site = ours
+def test_only_this_deployments_jobs_whose_tasks_are_over_are_listed_and_go_only_when_told(site, jobs):
+    site = site
     dead = {"failed": States("failed", "running"), "cleared": States(None, "queued"), "deleted": States(None, None)}
     dead |= {"marked": States("success", "running"), "detached-over": States("success", "failed")}
     spared = {"deferred": States("deferred", "running"), "retrying": States("up_for_retry", "running")}
@@ -65,44 +65,39 @@ def test_only_this_deployments_jobs_whose_tasks_are_over_are_listed_and_go_only_
         runs["cleared"].wait()
 
 
-@pytest.fixture
-def ours(site):
-    return dataclasses.replace(site, settings=site.settings.model_copy(update={"deployment": "test"}))
-
-
-def test_an_orphan_that_has_finished_is_published_and_one_that_a_try_takes_over_meanwhile_is_spared(ours, jobs):
+def test_an_orphan_that_has_finished_is_published_and_one_that_a_try_takes_over_meanwhile_is_spared(site, jobs):
     done = jobs.start(command="touch %output_path%/rows", output_path="out", run_id="done")
     adopted = jobs.start(command="sleep 600", this_try=Try("first"))
-    eventually(lambda: ours.backend.observe(done.job.load().launch).gone)
+    eventually(lambda: site.backend.observe(done.job.load().launch).gone)
 
     def ask(_):
-        take_over(adopted.job, "second", None)
+        take_over(adopted.job, Try("second"), None)
         return States("failed", "failed")
 
-    assert len(swept(ours, ask, delete=True)) == 2
+    assert len(swept(site, ask, delete=True)) == 2
     assert ((jobs.folder / "out" / "rows").exists(), done.job.load().status) == (True, "succeeded")
-    assert list(ours.backend.launches()) == [adopted.job.load().launch]
+    assert list(site.backend.launches()) == [adopted.job.load().launch]
 
 
-def test_a_launch_that_its_job_could_not_clear_away_is(ours, jobs, monkeypatch):
+def test_a_launch_that_its_job_could_not_clear_away_is(site, jobs, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(ours.backend, "remove", lambda _: None)
+        patch.setattr(site.backend, "remove", lambda _: None)
         launch = jobs.run(command="true").job.load().launch
-    assert (swept(ours, None, delete=True), ours.backend.launches()) == ([launch], {})
+    assert (swept(site, None, delete=True), site.backend.launches()) == ([launch], {})
 
 
-def test_only_staging_files_that_nothing_has_used_for_long_expire(ours, jobs):
+def test_only_staging_files_that_nothing_has_used_for_long_expire(site, jobs):
     old, recent = jobs.start('(path("checkpoint_path") / "log.csv").write_text("1"); sys.exit(1)'), jobs.run("pass")
     with pytest.raises(ReplicaFailed):
         old.wait()
-    snapshots = Path(ours.workspace.jobs, old.job.name, "snapshots")
+    snapshots = Path(site.workspace.jobs, old.job.name, "snapshots")
     snapshots.mkdir(exist_ok=True)
-    served = serve(ours, publish_factor(ours, 2), **OWN_COMMAND)
+    served = serve(site, publish_factor(site, 2), **OWN_COMMAND)
     long_ago = time.time() - 31 * 86_400
     old.job.revisions.update(lambda record: record.but(since=long_ago))
-    for file in Path(ours.workspace.uri).rglob("*"):
+    for file in Path(site.workspace.uri).rglob("*"):
         os.utime(file, (long_ago, long_ago))
-    assert swept(ours, None, days=32) == []
-    assert swept(ours, None, delete=True) == [old.job.load().work.bundles.code, str(snapshots)]
+    assert swept(site, None, days=32) == []
+    assert swept(site, None, delete=True) == [old.job.load().work.bundles.code, str(snapshots)]
     assert (snapshots.exists(), Path(recent.job.load().work.bundles.code).exists()) == (False, True)
-    assert Service(ours, "m").poll(None) == served
+    assert Service(site, "m").poll(None) == served

@@ -133,11 +133,12 @@ class Api:
         raise Refusal(response.status, response.data)
 
     def stream(self, path: str, patience: float | None = None, **query: Any) -> Iterator[bytes]:
-        """The answer's pieces as they come. It is given up when none has come for `patience`, or the usual time-out."""
+        """The answer's pieces, from an empty one on. It is given up after `patience` of silence, or the time-out."""
         response = self._send("GET", path, None, None, query, stream=patience or self._timeout)
         try:
             if response.status >= 300:
                 raise Refusal(response.status, response.data)
+            yield b""
             yield from response.stream(1 << 16)
         except _FAULTS as error:
             raise Unavailable(f"The answer from {self.host} broke off: {cause_of(error)}") from None

@@ -22,6 +22,7 @@ from airflow_tfsub.backends.contract import (
 )
 from airflow_tfsub.backends.kubernetes import front, object_store, pods, submitting
 from airflow_tfsub.backends.kubernetes.api import JOB, KINDS, POD, TFJOB, Api
+from airflow_tfsub.backends.kubernetes.feeds import Feeds
 from airflow_tfsub.backends.kubernetes.launch_files import launch_files
 from airflow_tfsub.backends.kubernetes.notes import Note, Notes
 from airflow_tfsub.backends.kubernetes.observing import Observer
@@ -82,8 +83,9 @@ class KubernetesBackend(Backend):
     front_seconds, drain_seconds = 3.0, 7.0
     scratch = f"{agent.WORK_FOLDER}/attempt"
 
-    def __init__(self, api: Api, workspace: Workspace, options: Options) -> None:
+    def __init__(self, api: Api, workspace: Workspace, options: Options, shared: Feeds | None = None) -> None:
         self._api, self._workspace, self._options = api, workspace, options
+        self._feeds, self._one_of_many = shared or Feeds(api), shared is not None
         self._notes = Notes(workspace)
         self._followed: dict[str, tuple[Observer, PodLogs]] = {}
         self.python, self.image = options.python, options.image or STOCK_IMAGE
@@ -128,6 +130,13 @@ class KubernetesBackend(Backend):
             return Observation(State.MISSING)
         return self._follow(note)[0].observe(stopping=note.left)
 
+    def one_of_many(self) -> Backend:
+        return KubernetesBackend(self._api, self._workspace, self._options, self._feeds)
+
+    def pulse(self, name: str) -> object:
+        followed = self._followed.get(name)
+        return followed[0].pulse() if followed and self._one_of_many else None
+
     def logs(self, name: str, replica: str) -> str:
         if not (note := self._notes.get(name)):
             return ""
@@ -146,7 +155,7 @@ class KubernetesBackend(Backend):
     def relay(self, name: str, places: dict[str, Any], emit: Callable[[str, bytes], None], to_the_end: bool) -> None:
         if note := self._notes.get(name):
             observer, logs = self._follow(note)
-            logs.relay(observer.pods(), places, emit, to_the_end)
+            logs.relay(observer.pods() if to_the_end else observer.observed_pods(), places, emit, to_the_end)
 
     def cancel(self, name: str, failed: bool = False) -> None:
         if not (note := self._notes.get(name)):
@@ -165,8 +174,7 @@ class KubernetesBackend(Backend):
         elif not note.foreign_uid:
             log.info("Its pods are kept: kubectl get pods -n %s -l %s=%s", note.namespace, pods.LAUNCH_LABEL, name)
         self._notes.drop(name)
-        if followed := self._followed.pop(name, None):
-            followed[0].close()
+        self._followed.pop(name, None)
 
     def launches(self) -> dict[str, Mapping[str, str]]:
         return {note.launch: note.labels for note in self._notes.all()}
@@ -211,7 +219,7 @@ class KubernetesBackend(Backend):
 
     def _follow(self, note: Note) -> tuple[Observer, PodLogs]:
         if note.launch not in self._followed:
-            observer = Observer(self._api, note, self._options.stuck_timeout)
+            observer = Observer(self._api, note, self._options.stuck_timeout, self._feeds, self._one_of_many)
             self._followed[note.launch] = (observer, PodLogs(self._api, note.namespace))
         return self._followed[note.launch]
 

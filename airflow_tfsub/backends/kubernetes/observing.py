@@ -6,6 +6,7 @@ import dataclasses
 
 from airflow_tfsub.backends.contract import Observation, State
 from airflow_tfsub.backends.kubernetes.api import DEPLOYMENT, KINDS, POD, Api, seconds
+from airflow_tfsub.backends.kubernetes.feeds import Feeds
 from airflow_tfsub.backends.kubernetes.notes import Note
 from airflow_tfsub.backends.kubernetes.pod_status import Pod
 from airflow_tfsub.backends.kubernetes.pods import LAUNCH_LABEL
@@ -17,19 +18,28 @@ from airflow_tfsub.backends.kubernetes.workloads import OPERATOR_LABELS
 
 # A pod that is still there this long after its grace period is on a node that no longer answers.
 LOST_SECONDS = 30
+_JOB_NAME = f"{OPERATOR_LABELS}job-name"
 
 
 class Observer:
-    def __init__(self, api: Api, note: Note, patience: float) -> None:
+    """With `one_of_many`, it listens to feeds that are about the whole namespace."""
+
+    def __init__(self, api: Api, note: Note, patience: float, feeds: Feeds, one_of_many: bool) -> None:
         self._api, self._note = api, note
         self._waiting = Waiting(api, note.namespace, patience)
-        by_name = f"{OPERATOR_LABELS}job-name={note.names[0]}"
-        self._selector = by_name if note.foreign_uid else f"{LAUNCH_LABEL}={note.launch}"
-        self._witness = None if note.reporting else Witness(api, note.namespace, self._selector)
+        label, value = (_JOB_NAME, note.names[0]) if note.foreign_uid else (LAUNCH_LABEL, note.launch)
+        self._selector = f"{label}={value}"
+        self._witness = None if note.reporting else Witness()
+        self._last_pods: list[Pod] | None = None
+        of_pods = feeds.of(POD, note.namespace, label, None if one_of_many else value)
+        self._listeners = [of_pods.listen(value, self._witness.see if self._witness else None)]
+        if one_of_many:
+            of_workloads = feeds.of(KINDS[note.kind], note.namespace, None if note.foreign_uid else label)
+            self._listeners.append(of_workloads.listen(value, None))
 
-    def close(self) -> None:
-        if self._witness:
-            self._witness.dismiss()
+    def pulse(self) -> object:
+        pulses = [listener.pulse() for listener in self._listeners]
+        return pulses if all(pulses) else None
 
     def workloads(self) -> list[Workload]:
         """Those that are there. One of the same name that somebody has made since is not."""
@@ -42,11 +52,18 @@ class Observer:
         found = self._api.items(POD, self._note.namespace, labelSelector=self._selector)
         return [pod for pod in map(Pod, found) if self._is_ours(pod)]
 
+    def observed_pods(self) -> list[Pod]:
+        """Those of the last observation, for a launch that does not report."""
+        return self.pods() if self._last_pods is None else self._last_pods
+
     def observe(self, stopping: bool) -> Observation:
         """`stopping` says that its pods were told to stop, and are kept."""
         # In this order, so that the pods are at least as new as what their workload says of them.
         note, workloads, present = self._note, self.workloads(), self.pods()
-        known = list(filter(self._is_ours, self._witness.all(present))) if self._witness else present
+        known = present
+        if self._witness:
+            self.pulse()
+            known, self._last_pods = list(filter(self._is_ours, self._witness.all(present))), present
         alive = any(self._may_run(pod) for pod in present)
         if len(workloads) < len(note.names):
             # A service that is missing is submitted again, which adds what it lacks.
@@ -101,13 +118,15 @@ class Observer:
         placed = any(pod.node and not pod.is_deleted for pod in present)
         held = [each for each in workloads if each.is_suspended]
         suspended = len(held) == len(workloads)
-        wait = Wait(self._waiting.of_suspended(held[0].fields)) if held else self._wait(owners, present)
+        wait = self._waiting.of_suspended(held[0].fields) if held else self._wait(owners, present)
         state = State.RUNNING if placed and not suspended else State.QUEUED
-        return dataclasses.replace(seen, state=state, reason=wait.reason, stuck=wait.stuck, suspended=suspended)
+        timed = any(pod.is_deleted for pod in present) or any("activeDeadlineSeconds" in w.policy for w in workloads)
+        settled = wait.settled and not timed
+        return Observation(state, replicas, wait.reason, stuck=wait.stuck, suspended=suspended, settled=settled)
 
     def _wait(self, owners: dict[str, Workload], present: list[Pod]) -> Wait:
         pending = [pod for pod in present if not (pod.has_started or pod.is_over or pod.is_deleted)]
-        wait = self._waiting.of_pods(pending) if pending else Wait()
+        wait = self._waiting.of_pods(pending) if pending else Wait(settled=True)
         there = {pod.replica for pod in present}
         lacking = next((owner for name, owner in owners.items() if name not in there and not owner.is_over), None)
         # A TFJob whose Service is refused has all its pods, and no status.

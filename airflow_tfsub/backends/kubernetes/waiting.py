@@ -12,6 +12,7 @@ from airflow_tfsub.backends.kubernetes.scheduling import KUEUE_GROUP, KUEUE_LABE
 
 # What takes less than this needs no explanation.
 BRIEF_SECONDS = 3
+REASON_SECONDS = 30
 # Events are kept for an hour, so only before that does it mean anything that there are none.
 EVENTS_LAST_SECONDS = 2700
 _IMAGE = "Check `image`, and `pull_secrets` for a private registry."
@@ -26,6 +27,7 @@ _FOR_GOOD = ("InvalidImageName", "ErrImageNeverPull")
 class Wait(NamedTuple):
     reason: str | None = None
     stuck: bool = False
+    settled: bool = False  # as an Observation is
 
 
 class Waiting:
@@ -34,10 +36,10 @@ class Waiting:
     def __init__(self, api: Api, namespace: str, patience: float) -> None:
         self._api, self._namespace, self._patience = api, namespace, patience
 
-    def of_suspended(self, workload: Object) -> str:
+    def of_suspended(self, workload: Object) -> Wait:
         queue = workload["metadata"].get("labels", {}).get(KUEUE_LABEL)
         if not queue:
-            return f"The {workload['kind']} is suspended."
+            return Wait(f"The {workload['kind']} is suspended.", settled=True)
         why = ""
         with contextlib.suppress(Refusal):
             kind = Kind(self._api.preferred_version(KUEUE_GROUP) or "", "Workload", "workloads")
@@ -45,7 +47,9 @@ class Waiting:
             for each in self._api.items(kind, self._namespace, labelSelector=selector) if kind.group else ():
                 told = (condition(each, name) for name in ("Evicted", "QuotaReserved"))
                 why = next((c["message"] for c in told if c and c["status"] == str(c["type"] == "Evicted")), "")
-        return f'Kueue holds it in queue "{queue}"{why and ": "}{why.rstrip(".")}.'
+        # Kueue takes a moment to give its reason, which changes neither the workload nor a pod.
+        known = bool(why) or self._age(seconds(workload["metadata"]["creationTimestamp"])) > REASON_SECONDS
+        return Wait(f'Kueue holds it in queue "{queue}"{why and ": "}{why.rstrip(".")}.', settled=known)
 
     def of_uncreated(self, workload: Object, taken_up: bool) -> Wait:
         """A controller that cannot create a pod writes no status at all."""
@@ -60,7 +64,7 @@ class Waiting:
             # A Job's pods get a new name at each try.
             message = re.sub(r'^Error creating: (pods "[^"]*" is )?', "", message).rstrip(".")
             if "exceeded quota" in message:
-                return Wait(f"The namespace's quota refuses a pod: {message}.")
+                return Wait(f"The namespace's quota refuses a pod: {message}.", settled=True)
             return Wait(
                 f"Its pods or Services cannot be created: {message}.",
                 "is invalid" in message or self._lasted(refused, age),
@@ -97,11 +101,11 @@ class Waiting:
         if message := condition(pod.fields, "PodScheduled").get("message"):
             message = message.partition(" preemption: ")[0].partition(" no new claims")[0].rstrip(".,")
             missing = bool(re.search(r'persistentvolumeclaim "[^"]*" not found', message))
-            return Wait(f"{pod.replica} cannot be scheduled: {message}.", missing and age > self._patience)
+            return Wait(f"{pod.replica} cannot be scheduled: {message}.", missing and age > self._patience, not missing)
         if age < min(BRIEF_SECONDS, self._patience):
             return Wait()
         if events := self._events(pod.fields):
-            return Wait(f"{pod.replica} is not scheduled yet: {events[-1]['message'].rstrip('.')}.")
+            return Wait(f"{pod.replica} is not scheduled yet: {events[-1]['message'].rstrip('.')}.", settled=True)
         stuck = scheduler != VOLCANO and self._patience < age < self._patience + EVENTS_LAST_SECONDS
         cure = "Check that it is installed and running, or leave `scheduler` out."
         return Wait(f'No scheduler called "{scheduler}" has looked at {pod.replica}. {cure}', stuck)

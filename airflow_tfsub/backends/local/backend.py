@@ -50,6 +50,7 @@ def connect(given: Mapping[str, Any], default_workspace: str, stores: Stores) ->
 
 class LocalBackend(Backend):
     poll_interval = 0.1
+    longest_rest = 2.0
     one_machine = True
     service_host = LOOPBACK
 

@@ -61,9 +61,11 @@ class Keeper:
         self._save(ended=True)
 
     def _must_stop(self) -> bool:
-        # With its folder deleted, nobody could find this launch again.
-        cancelled = os.path.exists(os.path.join(self._folder, CANCEL)) or not os.path.isdir(self._folder)
-        return cancelled or self._signalled
+        try:
+            return self._signalled or CANCEL in os.listdir(self._folder)
+        except OSError as error:
+            # With its folder deleted, nobody could find this launch again. Any other fault may pass.
+            return isinstance(error, FileNotFoundError)
 
     def _start(self, name: str) -> None:
         del self._due[name]

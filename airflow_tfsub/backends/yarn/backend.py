@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 import json
 import logging
@@ -32,6 +33,7 @@ from airflow_tfsub.backends.yarn.manager import YOUNG_SECONDS, Application, Reso
 from airflow_tfsub.backends.yarn.master_log import MasterLog
 from airflow_tfsub.backends.yarn.observing import OUR_KILL, Observer
 from airflow_tfsub.backends.yarn.options import Options
+from airflow_tfsub.backends.yarn.roll_call import RollCall
 from airflow_tfsub.backends.yarn.services import Services
 from airflow_tfsub.backends.yarn.signs import LaunchFolder, Signs
 from airflow_tfsub.errors import SpecError, Unavailable
@@ -76,6 +78,7 @@ class YarnBackend(Backend):
         self._services = Services(self._manager)
         self._master_log = MasterLog(self._manager, options.history)
         self._observers: dict[str, Observer] = {}
+        self._roll_call, self._one_of_many = RollCall(self._manager), False
         self.python = options.python
         self.shared_folder = join(options.shared_paths[0], "tfsub") if options.shared_paths else None
 
@@ -122,6 +125,15 @@ class YarnBackend(Backend):
             return Observation(
                 State.MISSING, reason=signs.application_id and f"YARN has forgotten {signs.application_id}"
             )
+
+    def one_of_many(self) -> Backend:
+        own = copy.copy(self)
+        own._observers, own._one_of_many = {}, True
+        return own
+
+    def pulse(self, name: str) -> object:
+        observer = self._observers.get(name) if self._one_of_many else None
+        return self._roll_call.pulse(observer.application_id) if observer and observer.application_id else None
 
     def logs(self, name: str, replica: str) -> str:
         with as_unavailable():

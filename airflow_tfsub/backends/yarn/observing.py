@@ -42,9 +42,11 @@ class Observer:
         # Of replicas that ended without a sign of it. That is final for a job.
         self._ended: dict[str, ReplicaStatus] = {}
         self._ask_at = 0.0
+        self.application_id: str | None = None
 
     def observe(self, application: Application, signs: Signs) -> Observation:
         """`signs` must be read before `application`, or a container that has just started would seem gone."""
+        self.application_id = application.id
         if application.final_status:
             return self._after_the_end(application)
         if application.master_runs and not self.service:
@@ -55,7 +57,11 @@ class Observer:
         self._explain_stops(application, signs)
         replicas = {name: self._status(name, signs) for name in self.replicas}
         begun = signs.containers or self._ended or application.fields.get("runningContainers", 0) > 1
-        return Observation(State.RUNNING if begun else State.QUEUED, replicas, _wait(application))
+        # Its master waits for room, or else YARN counts just the containers that are known to run.
+        alive = [name for name, each in replicas.items() if each.state != State.ENDED]
+        whole = alive == list(self._running(signs)) and application.fields.get("runningContainers") == len(alive) + 1
+        settled = whole if begun else not application.master_runs
+        return Observation(State.RUNNING if begun else State.QUEUED, replicas, _wait(application), settled=settled)
 
     def _container(self, name: str, signs: Signs) -> Container | None:
         """A new application master starts a job's finished replicas again. They do nothing, and do not count."""
