@@ -6,18 +6,21 @@ MXNET := .cache/mxnet
 # TensorFlow listens on every interface, so it runs in a network namespace where the machine allows one.
 ISOLATED := $(BIN)/python tests/isolate.py
 
-.PHONY: demo test test-clusters lint bench constraints clean
+.PHONY: demo test test-clusters test-faults lint bench constraints clean
 
 demo: $(READY)
 	$(BIN)/tfsub demo --dir .demo
 
 test: $(READY) $(MXNET) $(if $(shell command -v micromamba),$(CONDA))
-	$(ISOLATED) $(BIN)/pytest -m "not backend and not yarn and not kubernetes" -n 2 --dist loadgroup $(ARGS)
+	$(ISOLATED) $(BIN)/pytest -m "not backend and not faults and not yarn and not kubernetes" -n 2 --dist loadgroup $(ARGS)
 
-# The backend contract on every backend, and each cluster's own tests. It needs root.
+# The backend contract and the fault matrix on every backend, and each cluster's own tests. It needs root.
 test-clusters: $(READY) $(MXNET) $(if $(shell command -v micromamba),$(CONDA))
-	FULL=$(FULL) $(ISOLATED) $(BIN)/pytest -m "backend and not yarn and not kubernetes" -n 2
 	FULL=$(FULL) $(BIN)/python -m tests.clusters $(ARGS)
+
+# The fault matrix alone.
+test-faults: $(READY)
+	FULL=$(FULL) FAULTS_ONLY=1 $(BIN)/python -m tests.clusters $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

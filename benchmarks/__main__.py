@@ -11,9 +11,11 @@ from pathlib import Path
 from benchmarks.measuring import ROOT
 from tests.clusters import running, tools
 
-LOCAL = ["submit_to_verdict", "dag_import", "agent_memory", "serving"]
+LOCAL = ["submit_to_verdict", "dag_import", "agent_memory", "serving", "neighbours", "many_replicas", "log_flood"]
 ON_YARN = ["yarn_submit", "yarn_staging"]
 ON_KUBERNETES = ["kubernetes_submit", "kubernetes_deferred"]
+# On a cluster of its own, which it leaves full.
+WITH_KUEUE = ["many_jobs"]
 HERE = [sys.executable, "-m", "benchmarks", "--here"]
 
 
@@ -33,22 +35,22 @@ def measure(names: list[str]) -> int:
 def main(names: list[str]) -> int:
     if names[:1] == ["--here"]:
         return measure(names[1:])
-    groups = (LOCAL, ON_YARN, ON_KUBERNETES)
+    groups = (LOCAL, ON_YARN, ON_KUBERNETES, WITH_KUEUE)
     known = [name for group in groups for name in group]
     if unknown := set(names).difference(known):
         sys.exit(f"No benchmark is called {', '.join(unknown)}. Use: {', '.join(known)}")
-    local, on_yarn, on_kubernetes = ([name for name in group if name in names or not names] for group in groups)
+    local, on_yarn, on_kubernetes, with_kueue = ([n for n in group if n in names or not names] for group in groups)
     # As an installed package has, and as Airflow and TensorFlow have here.
     compileall.compile_dir(ROOT / "airflow_tfsub", quiet=1)
     if "serving" in local:
         tools.kserve()
     code = subprocess.run([sys.executable, ROOT / "tests" / "isolate.py", *HERE, *local]).returncode if local else 0
     if os.geteuid() and not names:
-        print(f"{', '.join(on_yarn + on_kubernetes)} need root, and were left out.")
+        print(f"{', '.join(on_yarn + on_kubernetes + with_kueue)} need root, and were left out.")
         return code
-    if on_kubernetes:
-        with running.kubernetes() as cluster:
-            code |= running.on_node(cluster, *HERE, *on_kubernetes)
+    for group in filter(None, (on_kubernetes, with_kueue)):
+        with running.kubernetes(kueue=group is with_kueue) as cluster:
+            code |= running.on_node(cluster, *HERE, *group)
     if on_yarn:
         # Now, since the cluster has no route out.
         tools.skein()

@@ -22,7 +22,8 @@ SERVERS = {
 
 
 class Airflow:
-    def __init__(self, home):
+    def __init__(self, home, pace=0.3):
+        self.pace = pace
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         self.home, self.url, self.servers, self.headers = home, f"http://127.0.0.1:{port}", {}, {}
@@ -50,9 +51,7 @@ class Airflow:
         subprocess.run(
             [sys.executable, "-m", "airflow", "db", "migrate"], env=self.env, check=True, capture_output=True
         )
-        for name in SERVERS:
-            self.start_server(name)
-        self.headers = {"Authorization": f"Bearer {eventually(self._token, 240, 0.5)}"}
+        self.start_servers()
         extra = json.dumps({"workspace": str(self.workspaces[1]), "python": None, "enforce_memory": True})
         self.call("connections", {"connection_id": "elsewhere", "conn_type": "tfsub_local", "extra": extra})
 
@@ -64,9 +63,14 @@ class Airflow:
 
         eventually(parsed, 240, 0.5)
 
-    def start_server(self, name):
+    def start_servers(self):
+        for name in SERVERS:
+            self.start_server(name)
+        self.headers = {"Authorization": f"Bearer {eventually(self._token, 240, 0.5)}"}
+
+    def start_server(self, name, kind=None):
         with (self.home / f"{name}.log").open("ab") as log:
-            argv = [sys.executable, "-m", "airflow", name, *SERVERS[name]]
+            argv = [sys.executable, "-m", "airflow", kind or name, *SERVERS[kind or name]]
             self.servers[name] = psutil.Popen(argv, env=self.env, stdout=log, stderr=log, start_new_session=True)
 
     def kill_server(self, name):
@@ -82,6 +86,10 @@ class Airflow:
         for name in list(self.servers):
             self.kill_server(name)
 
+    def tfsub(self, *arguments, **env):
+        argv = [Path(sys.executable).with_name("tfsub"), *arguments]
+        return subprocess.run(argv, env=self.env | env, capture_output=True, text=True)
+
     def _token(self):
         try:
             return http(f"{self.url}/auth/token")[1]["access_token"]
@@ -94,9 +102,9 @@ class Airflow:
         assert status < 300, answer
         return answer
 
-    def trigger(self, dag, folder):
-        run = DagRun(self, dag, uuid.uuid4().hex)
-        self.call(f"dags/{dag}/dagRuns", {"dag_run_id": run.id, "logical_date": None, "conf": {"folder": str(folder)}})
+    def trigger(self, dag, folder, run_id=None, **conf):
+        run, conf = DagRun(self, dag, run_id or uuid.uuid4().hex), {**conf, "folder": str(folder)}
+        self.call(f"dags/{dag}/dagRuns", {"dag_run_id": run.id, "logical_date": None, "conf": conf})
         return run
 
 
@@ -108,21 +116,22 @@ class DagRun:
         return self.airflow.call(f"{self.path}/taskInstances/{name}")
 
     def until(self, name, *states):
-        eventually(lambda: self.task(name)["state"] in states, 240, 0.3)
+        eventually(lambda: self.task(name)["state"] in states, 240, self.airflow.pace)
         return self
 
     def end(self):
         """Each task's state and number of tries."""
-        eventually(lambda: self.airflow.call(self.path)["state"] in ("success", "failed"), 280, 0.3)
+        eventually(lambda: self.airflow.call(self.path)["state"] in ("success", "failed"), 280, self.airflow.pace)
         tasks = self.airflow.call(f"{self.path}/taskInstances")["task_instances"]
         return {task["task_id"]: (task["state"], task["try_number"]) for task in tasks}
 
-    def result(self, name):
-        return self.airflow.call(f"{self.path}/taskInstances/{name}/xcomEntries/return_value")["value"]
+    def result(self, name, index=-1):
+        path = f"{self.path}/taskInstances/{name}/xcomEntries/return_value?map_index={index}"
+        return self.airflow.call(path)["value"]
 
     def log(self, name):
         """All that the task's log files hold, the triggerer's included, with each error as `Class: message`."""
-        files = self.airflow.home.glob(f"logs/dag_id={self.dag}/run_id={self.id}/task_id={name}/**/*.log")
+        files = self.airflow.home.glob(f"logs/dag_id={self.dag[-99:]}/run_id={self.id[-99:]}/task_id={name}/**/*.log")
         lines = []
         for entry in (json.loads(line) for file in sorted(files) for line in file.read_text().split("\n")[:-1]):
             lines += [entry["event"], *(f"{e['exc_type']}: {e['exc_value']}" for e in entry.get("error_detail", []))]

@@ -1,8 +1,8 @@
 """`python -m tests.clusters [PYTEST ARGUMENTS]`: start each cluster, run its tests, and take it down.
 
-With FULL set, also the slow tests, Kueue, and the Kerberos and failover clusters. CLUSTERS may name "yarn" or
-"kubernetes" alone. With TFSUB_TEST_YARN or TFSUB_TEST_KUBERNETES, the tests run on that outside cluster instead, less
-those that disturb it.
+With FULL set, also the slow tests, the whole fault matrix, Kueue, and the Kerberos and failover clusters. CLUSTERS may
+name "local", "yarn" or "kubernetes" alone. With TFSUB_TEST_YARN or TFSUB_TEST_KUBERNETES, the tests run on that outside
+cluster instead, less those that disturb it.
 """
 
 import os
@@ -13,6 +13,7 @@ import sys
 from tests.clusters import running, tools
 
 NO_TESTS = 5
+FAULTS_ONLY = bool(os.environ.get("FAULTS_ONLY"))
 # Under the project's folder, which the nodes cannot see.
 PYTEST = [sys.executable, "-m", "pytest", f"--basetemp={tools.CACHE / 'cluster-tests'}", *sys.argv[1:]]
 
@@ -23,7 +24,19 @@ def check(code):
 
 
 def together(marks):
-    return [*PYTEST, "-m", f"{marks} and not alone", "-n", "3", "--dist", "loadgroup"]
+    return [*PYTEST, "-m", f"{marks} and not faults and not alone", "-n", "3", "--dist", "loadgroup"]
+
+
+def steps(name, marks, full):
+    others = [together(marks), [*PYTEST, "-m", f"{marks} and not faults and alone"]]
+    return [*([] if FAULTS_ONLY else others), [*PYTEST, "-m", f"faults and {name}" + ("" if full else " and few")]]
+
+
+def on_this_machine(full):
+    here = "not yarn and not kubernetes" + ("" if full else " and not slow")
+    others = [] if FAULTS_ONLY else [["-m", f"backend and {here}", "-n", "2"]]
+    for arguments in (*others, ["-m", f"faults and not remote and {here}"]):
+        check(subprocess.run([sys.executable, tools.ROOT / "tests" / "isolate.py", *PYTEST, *arguments]).returncode)
 
 
 def on_yarn(full):
@@ -32,10 +45,10 @@ def on_yarn(full):
         check(subprocess.run(together(plain)).returncode)
         return
     with running.hadoop() as cluster:
-        check(running.on_edge(cluster, *together(plain)))
-        check(running.on_edge(cluster, *PYTEST, "-m", f"{plain} and alone"))
+        for step in steps("yarn", plain, full):
+            check(running.on_edge(cluster, *step))
     kinds = {"secured": {"secure": True}, "failover": {"failover": True}, "tokens": {"secure": True, "failover": True}}
-    for marker, options in kinds.items() if full else ():
+    for marker, options in kinds.items() if full and not FAULTS_ONLY else ():
         with running.hadoop(**options) as cluster:
             check(running.on_edge(cluster, *PYTEST, "-m", marker))
 
@@ -45,20 +58,22 @@ def on_kubernetes(full):
     if os.environ.get("TFSUB_TEST_KUBERNETES"):
         check(subprocess.run(together(marks)).returncode)
         return
-    with running.kubernetes(kueue=full) as cluster:
-        check(running.on_node(cluster, *together(marks)))
-        check(running.on_node(cluster, *PYTEST, "-m", f"{marks} and alone"))
+    with running.kubernetes(kueue=full and not FAULTS_ONLY) as cluster:
+        for step in steps("kubernetes", marks, full):
+            check(running.on_node(cluster, *step))
 
 
 def main():
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
-    suites = {"yarn": on_yarn, "kubernetes": on_kubernetes}
+    suites = {"local": on_this_machine, "yarn": on_yarn, "kubernetes": on_kubernetes}
     outside = [name for name in suites if os.environ.get(f"TFSUB_TEST_{name.upper()}")]
     chosen = os.environ.get("CLUSTERS", "").split() or outside or suites
     if unknown := set(chosen) - set(suites):
         sys.exit(f"CLUSTERS: there is no {', '.join(unknown)}. Use: {', '.join(suites)}")
     tools.seaweedfs()
+    if set(chosen) - set(outside):
+        tools.postgres()
     for name in chosen:
         suites[name](bool(os.environ.get("FULL")))
 

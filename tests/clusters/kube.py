@@ -114,18 +114,17 @@ class Kube(contextlib.ExitStack):
             "allowed"
         ]
 
-    def write_kubeconfig(self, server=None, **token):
+    def write_kubeconfig(self, server=None, file=None, **token):
         path = f"/api/v1/namespaces/{self.namespace}/serviceaccounts/airflow/token"
         user = {"token": self.admin.call("POST", path, {"spec": token})["status"]["token"]}
-        content = settings.kubeconfig(server or self.admin.host, settings.encoded(Path(self._authority)), user)
-        self.kubeconfig.write_text(json.dumps(content))
+        content = settings.kubeconfig(server or self.admin.host, settings.encoded(Path(self.authority)), user)
+        (file or self.kubeconfig).write_text(json.dumps(content))
 
     def through(self, meddle, **changes):
         """Jobs whose requests to the API server pass a relay."""
-        relay = self.enter_context(Relay(self.admin.host, meddle, verbatim=True, verify=self._authority))
-        direct, self.kubeconfig = self.kubeconfig, self.folder / "relayed.kubeconfig"
-        self.write_kubeconfig(relay.url)
-        relayed, self.kubeconfig = self.kubeconfig, direct
+        relay = self.enter_context(Relay(self.admin.host, meddle, verbatim=True, verify=self.authority))
+        relayed = self.folder / "relayed.kubeconfig"
+        self.write_kubeconfig(relay.url, relayed)
         return self.open(kube_config_path=str(relayed), **changes)
 
     def s3_through(self, meddle):
@@ -172,7 +171,7 @@ class Kube(contextlib.ExitStack):
         eventually(lambda: not any("ownerReferences" in o["metadata"] for k in mounted for o in self.all(*k)), 60, 0.3)
 
     @property
-    def _authority(self):
+    def authority(self):
         return self.admin._connected().configuration.ssl_ca_cert
 
     def _remove_namespace(self):

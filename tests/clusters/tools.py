@@ -10,6 +10,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 CACHE = ROOT / ".cache"
 WEED = CACHE / "seaweedfs" / "bin" / "weed"
+POSTGRES = CACHE / "postgres" / "bin"
 KSERVE = CACHE / "kserve"
 SKEIN = CACHE / "skein"
 # Debian's package for each program.
@@ -58,6 +59,11 @@ def seaweedfs():
     """Without micromamba its tests are skipped, and in CI they fail."""
     if not WEED.exists() and shutil.which("micromamba"):
         conda(WEED.parents[1], "seaweedfs")
+
+
+def postgres():
+    if not (POSTGRES / "postgres").exists():
+        conda(POSTGRES.parent, "postgresql=17")
 
 
 def kserve():

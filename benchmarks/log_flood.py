@@ -1,0 +1,36 @@
+"""The peak memory of an agent and of its supervisor when a replica prints 1 GB, over that for 0.1 GB."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from benchmarks.measuring import environment
+
+TARGETS = {"times the supervisor's memory": 1.1, "times the agent's memory": 1.1}
+TFSUB = Path(sys.executable).with_name("tfsub")
+LINE_BYTES = 1000
+
+
+def measure(folder: Path) -> list[float]:
+    small, large = (_peaks(folder / str(lines), lines) for lines in (100_000, 1_000_000))
+    return [more / less for less, more in zip(small, large, strict=True)]
+
+
+def _peaks(home: Path, lines: int) -> tuple[float, float]:
+    home.mkdir()
+    job = {"command": f"seq -f %0{LINE_BYTES - 1}.0f {lines}", "staging": "copy"}
+    (home / "job.json").write_text(json.dumps(job))
+    with (home / "task.log").open("w") as log:
+        run = subprocess.Popen([TFSUB, "run", home / "job.json"], env=environment(home), stdout=log, stderr=log)
+    _, status, usage = os.wait4(run.pid, 0)
+    [folder] = home.glob("tfsub/jobs/*")
+    shown = subprocess.Popen([TFSUB, "logs", folder.name], env=environment(home), stdout=subprocess.PIPE)
+    in_order = sum(int(line.split()[1]) == number for number, line in enumerate(shown.stdout or (), 1))
+    if status or shown.wait() or in_order != lines:
+        sys.exit(f"The job failed, or `tfsub logs` has only {in_order} of its {lines} lines.")
+    agent = json.loads((folder / "attempts/1/replicas/worker-0.json").read_text())["agent_memory_mb"]
+    kept = (home / "task.log").stat().st_size / 1e6
+    print(f"  {lines:,} lines: supervisor {usage.ru_maxrss / 1024:.1f} MB, agent {agent} MB, log {kept:.0f} MB")
+    return usage.ru_maxrss, agent

@@ -1,0 +1,90 @@
+"""1,000 deferred jobs in one triggerer: its event loop, its memory, and at 200 its requests over a peer's."""
+
+import json
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from airflow_tfsub.training.identity import Origin, Try
+from airflow_tfsub.training.submission import new_record
+from airflow_tfsub.training.supervisor import Job
+from benchmarks.triggerer import Triggerer, trigger_of
+from tests.clusters.kube import Kube
+from tests.clusters.kubernetes import stores
+from tests.clusters.line import Line
+from tests.support import Jobs, Run, eventually
+
+TARGETS = {
+    "s, the longest block of the event loop": 0.2,
+    "MB for each job": 0.25,
+    "times KubernetesJobOperator's requests": 0.1,
+}
+JOBS, COMPARED = 1000, 200
+SETTLE_SECONDS, COUNT_SECONDS = 45, 60
+PEER = "airflow.providers.cncf.kubernetes.triggers.job.KubernetesJobTrigger"
+
+
+def measure(folder: Path) -> list[float]:
+    kube = Kube(folder, "Kueue's reasons", "Indexed Jobs")
+    with Line(kube.admin.host, kube.authority) as api, Line(stores.S3["endpoint_url"]) as storage:
+        triggers = [trigger_of(run) for run in _queued(kube, folder)]
+        kube.write_kubeconfig(api.url)
+        kube.extras["s3_connection"] = {**stores.S3, "endpoint_url": storage.url}
+        peers = {"conn_type": "kubernetes", "extra": {"kube_config_path": str(kube.kubeconfig)}}
+        env = {**kube.connections(), "AIRFLOW_CONN_KUBERNETES_DEFAULT": json.dumps(peers)}
+        with Triggerer(folder / "ours", JOBS, env) as triggerer:
+            triggerer.defer(triggers[:1])
+            time.sleep(15)
+            with_one = triggerer.megabytes()
+            triggerer.defer(triggers[1:COMPARED])
+            ours, to_storage = _requests_a_minute(api, storage)
+            triggerer.defer(triggers[COMPARED:])
+            with_all, _ = _requests_a_minute(api, storage)
+            eventually(lambda: all("Kueue holds it" in file.read_text() for file in triggerer.logs()), 120, 5)
+            memory, blocks = triggerer.megabytes(), triggerer.blocks()
+            if triggerer.deferred() != JOBS:
+                sys.exit("Not all tasks are still deferred.")
+        with Triggerer(folder / "theirs", COMPARED, env) as triggerer:
+            triggerer.defer([(PEER, _peer(kube, f"peer-{number}")) for number in range(COMPARED)])
+            [theirs] = _requests_a_minute(api)
+    print(f"  memory: {with_one:.0f} MB with one job, {memory:.0f} MB with {JOBS}")
+    print(f"  API requests a minute at {COMPARED} jobs: ours {ours}, theirs {theirs}; ours at {JOBS}: {with_all}")
+    print(f"  ours to S3, in the second minute of {COMPARED} quiet jobs: {to_storage}")
+    print(f"  the longest blocks: {', '.join(f'{each:.2f}' for each in sorted(blocks)[-5:])}")
+    return [max(blocks, default=0), (memory - with_one) / (JOBS - 1), ours / theirs]
+
+
+def _queued(kube: Kube, folder: Path) -> list[Run]:
+    """Kueue holds them, for want of their queue. They go with the cluster."""
+    work = Jobs(kube.site, folder).prepare(command="true", scheduler="kueue")
+
+    def submit(number: int) -> Run:
+        origin = Origin("bench", "many", "run", "train", number)
+        job = Job(kube.site, origin.job_name(1))
+        job.revisions.save(new_record(job.name, origin, Try("try"), work))
+        job.advance()
+        return Run(job)
+
+    with ThreadPoolExecutor(3) as pool:
+        return list(pool.map(submit, range(JOBS)))
+
+
+def _requests_a_minute(*lines: Line) -> list[int]:
+    time.sleep(SETTLE_SECONDS)
+    for line in lines:
+        line.requests.clear()
+    time.sleep(COUNT_SECONDS)
+    return [line.requests.total() * 60 // COUNT_SECONDS for line in lines]
+
+
+def _peer(kube: Kube, name: str) -> dict[str, object]:
+    """What the operator hands to its trigger, at its defaults, for a Job that is held back."""
+    pod = {"restartPolicy": "Never", "containers": [{"name": "base", "image": kube.image}]}
+    kube.make("batch/v1", "Job", name, spec={"suspend": True, "template": {"spec": pod}})
+    where = {
+        "job_namespace": kube.namespace,
+        "pod_namespace": kube.namespace,
+        "kubernetes_conn_id": "kubernetes_default",
+    }
+    return {"job_name": name, "pod_names": [], "base_container_name": "base", **where}

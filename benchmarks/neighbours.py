@@ -1,0 +1,52 @@
+"""From a job's end to its trigger's event: beside jobs that hang and that flood, over the same alone."""
+
+import os
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from airflow_tfsub.backends.site import LOCAL, open_site
+from airflow_tfsub.spec.settings import Settings
+from benchmarks.triggerer import Triggerer, trigger_of
+from tests.support import Jobs, Run, eventually, take_down
+
+TARGETS = {"times as long as alone": 1.25}
+ROUNDS, HANGING, FLOODING = 15, 100, 3
+CALM = "until [ -e {} ]; do echo at work; sleep 0.25; done"
+FLOOD = 'while True: print("a line of output\\n" * 30_000, end=""); time.sleep(0.1)'
+
+
+def measure(folder: Path) -> list[float]:
+    site = open_site(LOCAL, {"enforce_memory": False}, Settings(workspace=str(folder / "workspace")))
+    jobs, env = Jobs(site, folder), {"AIRFLOW__TFSUB__WORKSPACE": site.workspace.uri}
+    with Triggerer(folder / "airflow", 2 * ROUNDS + HANGING + FLOODING, env) as triggerer:
+        triggerer.callback(take_down, site)
+        alone = _delay(triggerer, jobs, "alone", list)
+
+        def troublemakers() -> list[Run]:
+            hanging = [jobs.start(command="true", submit=False) for _ in range(HANGING)]
+            for run in hanging:
+                # Nobody writes to it, so a read never ends.
+                os.mkfifo(f"{site.workspace.jobs}/{run.job.name}/log_position.json")
+            return [*hanging, *(jobs.start(FLOOD) for _ in range(FLOODING))]
+
+        beside = _delay(triggerer, jobs, "beside them", troublemakers)
+        print(f"  the event loop's longest block: {max(triggerer.blocks(), default=0):.2f} s")
+    return [beside / alone]
+
+
+def _delay(triggerer: Triggerer, jobs: Jobs, name: str, others: Callable[[], list[Run]]) -> float:
+    signs = [jobs.folder / f"{name.split()[0]}-{number}" for number in range(ROUNDS)]
+    runs = [*(jobs.start(command=CALM.format(sign)) for sign in signs), *others()]
+    triggerer.defer(list(map(trigger_of, runs)))
+    delays = []
+    for number, sign in enumerate(signs):
+        # Spread over the second in which the triggerer and its triggers each look once.
+        time.sleep(1 + number / ROUNDS)
+        waiting, began = triggerer.deferred(), time.perf_counter()
+        sign.touch()
+        eventually(lambda waiting=waiting: triggerer.deferred() < waiting)
+        delays.append(time.perf_counter() - began)
+    print(f"  {name}: mean {statistics.mean(delays):.2f} s of {ROUNDS}, from {min(delays):.2f} to {max(delays):.2f}")
+    return statistics.mean(delays)

@@ -1,0 +1,80 @@
+"""A real triggerer. Its tasks are deferred by writing to its database, since workers would need half an hour."""
+
+import contextlib
+import json
+import re
+import sqlite3
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from airflow_tfsub.triggers.watches import JobWatch
+from tests.airflow_tasks.live import Airflow
+from tests.support import Run, eventually
+
+Trigger = tuple[str, dict[str, Any]]
+DAG = """
+from airflow.sdk import DAG
+from airflow_tfsub import TFTrainOperator
+
+with DAG("many", is_paused_upon_creation=True):
+    TFTrainOperator.partial(task_id="train").expand(command=["true"] * {tasks})
+"""
+DEFER = """
+import json, sys
+from airflow.models import TaskInstance, Trigger
+from airflow.utils.session import create_session
+
+with create_session() as session:
+    tasks = {task.map_index: task for task in session.query(TaskInstance)}
+    for index, (path, arguments) in json.load(sys.stdin):
+        session.add(trigger := Trigger(path, arguments))
+        session.flush()
+        task = tasks[index]
+        task.state, task.trigger_id, task.next_method = "deferred", trigger.id, "execute_complete"
+"""
+
+
+def trigger_of(run: Run) -> Trigger:
+    watch = JobWatch(conn_id="tfsub_default", job=run.job.name, watcher="try")
+    return "airflow_tfsub.triggers.watch.WatchTrigger", {"watch": watch.to_json()}
+
+
+class Triggerer(contextlib.ExitStack):
+    def __init__(self, home: Path, tasks: int, env: dict[str, str]) -> None:
+        super().__init__()
+        (home / "dags").mkdir(parents=True)
+        (home / "dags" / "many.py").write_text(DAG.format(tasks=tasks))
+        self.airflow, self._count = Airflow(home), 0
+        self.airflow.env |= {"AIRFLOW__CORE__DAGS_FOLDER": str(home / "dags"), **env}
+        self.airflow.env["AIRFLOW__TRIGGERER__BLOCKED_MAIN_THREAD_WARNING_THRESHOLD"] = "0.11"
+        self.callback(self.airflow.stop)
+        self.airflow.start()
+        self.airflow.trigger("many", home)
+        self.airflow.stop()
+        (home / "triggerer.log").unlink()
+        self.airflow.start_server("triggerer")
+
+    def defer(self, triggers: list[Trigger]) -> None:
+        """And wait until they all run."""
+        numbered = json.dumps(list(enumerate(triggers, self._count))).encode()
+        subprocess.run([sys.executable, "-c", DEFER], input=numbered, env=self.airflow.env, check=True)
+        self._count += len(triggers)
+        eventually(lambda: sum(file.stat().st_size > 0 for file in self.logs()) == self._count, 600, 1)
+
+    def logs(self) -> list[Path]:
+        return list(self.airflow.home.glob("logs/dag_id=many/**/*.log"))
+
+    def deferred(self) -> int:
+        with contextlib.closing(sqlite3.connect(self.airflow.home / "airflow.db", timeout=60)) as database:
+            return int(database.execute("select count(*) from task_instance where state = 'deferred'").fetchone()[0])
+
+    def megabytes(self) -> float:
+        server = self.airflow.servers["triggerer"]
+        return sum(each.memory_info().rss for each in (server, *server.children(recursive=True))) / 2**20
+
+    def blocks(self) -> list[float]:
+        """For how long its event loop was blocked. Airflow's watchdog counts its own sleep of 0.1 s too."""
+        log = (self.airflow.home / "triggerer.log").read_text()
+        return [float(each) - 0.1 for each in re.findall(r"blocked for ([\d.]+) seconds", log)]

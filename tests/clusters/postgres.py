@@ -1,0 +1,30 @@
+"""A database on loopback, for an Airflow that runs many tasks at once. On SQLite its API server would deadlock."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+
+from tests.clusters.tools import POSTGRES
+from tests.support import eventually
+
+
+@contextlib.contextmanager
+def postgres(folder):
+    """Its URL."""
+    # It refuses to run as root.
+    user = [] if os.geteuid() else ["unshare", "--map-user=1000", "--map-group=1000"]
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    create = [POSTGRES / "initdb", "--no-sync", "--encoding=UTF8", "--auth=trust", "--username=airflow", folder]
+    subprocess.run([*user, *create], check=True, capture_output=True)
+    with (folder / "server.txt").open("w") as log:
+        argv = [*user, POSTGRES / "postgres", "-D", folder, "-F", "-h", "127.0.0.1", "-p", str(port), "-k", ""]
+        server = subprocess.Popen(argv, stdout=log, stderr=log)
+    try:
+        eventually(lambda: "ready to accept" in (folder / "server.txt").read_text())
+        yield f"postgresql+psycopg2://airflow@127.0.0.1:{port}/postgres"
+    finally:
+        server.send_signal(signal.SIGINT)
+        server.wait()
