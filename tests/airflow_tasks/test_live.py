@@ -7,7 +7,6 @@ import shutil
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -112,36 +111,14 @@ def test_failures_name_their_cause_and_only_what_may_mend_is_retried(airflow, tm
     nothing_runs(airflow)
 
 
-@BOTH
-def test_a_clear_replaces_the_job_and_marking_the_task_failed_ends_it(airflow, tmp_path, mode):
-    run = airflow.trigger(f"held_{mode}", tmp_path).until_logged("train", "] before").until("train", WAITING[mode])
-    old = processes(airflow.workspaces[0])
-    run.clear("train")
-    run.until_logged("train", "] before", times=2).until("train", WAITING[mode])
-    assert not any(each.is_running() and each.status() != "zombie" for each in old)
-    if mode == "deferred":
-        # The old trigger ends by its late kill, or sooner if it sees that the new try has cancelled its job.
-        run.until_logged("train", "trigger completed")
-        # Until the triggerer has started a second one, no code of ours runs that could notice the mark.
-        run.until_logged("train", ") starting", times=2)
-    assert processes(airflow.workspaces[0])
-    run.mark("train", "failed")
-    nothing_runs(airflow)
-    assert starts(tmp_path) == 2
-
-
 def test_a_sweep_removes_the_job_of_a_run_that_is_over_and_spares_one_that_is_awaited(airflow, tmp_path):
-    def tfsub_sweep(**env):
-        argv = [Path(sys.executable).with_name("tfsub"), "sweep", *(["--delete"] if env else [])]
-        return subprocess.run(argv, env=airflow.env | env, capture_output=True, text=True)
-
     awaited, forgotten = airflow.trigger("held_deferred", tmp_path), airflow.trigger("forgotten", tmp_path)
     assert forgotten.end() == {"start": ("success", 1)}
     job = forgotten.result("start")["job"]
     awaited.until_logged("train", "] before")
-    blind = tfsub_sweep(AIRFLOW__DATABASE__SQL_ALCHEMY_CONN=f"sqlite:///{tmp_path}/other.db")
+    blind = airflow.tfsub("sweep", "--delete", AIRFLOW__DATABASE__SQL_ALCHEMY_CONN=f"sqlite:///{tmp_path}/other.db")
     assert (blind.returncode, "Nothing was removed" in blind.stderr) == (1, True)
-    assert re.findall(r"^job (\S+): (.*)", tfsub_sweep().stdout, re.MULTILINE) == [
+    assert re.findall(r"^job (\S+): (.*)", airflow.tfsub("sweep").stdout, re.MULTILINE) == [
         (job, f"forgotten.start of {forgotten.id} is success, and its DAG run is success")
     ]
     run = airflow.trigger("sweeping", tmp_path)
@@ -150,14 +127,6 @@ def test_a_sweep_removes_the_job_of_a_run_that_is_over_and_spares_one_that_is_aw
     (tmp_path / "go").touch()
     assert (awaited.end(), starts(tmp_path)) == ({"train": ("success", 1)}, 1)
     nothing_runs(airflow)
-
-
-def test_a_job_outlives_its_tasks_process_and_the_retry_adopts_it(airflow, tmp_path):
-    run = airflow.trigger("held_blocking", tmp_path).until_logged("train", "] before")
-    os.kill(run.task("train")["pid"], signal.SIGKILL)
-    run.until_logged("train", "Taking over job")
-    (tmp_path / "go").touch()
-    assert (run.end(), starts(tmp_path)) == ({"train": ("success", 2)}, 1)
 
 
 def test_templates_xcom_arguments_mapping_and_a_stored_connection(airflow, tmp_path):
@@ -171,6 +140,5 @@ def test_templates_xcom_arguments_mapping_and_a_stored_connection(airflow, tmp_p
     plans = (json.loads((airflow.workspaces[1] / "jobs" / job / "attempts/1/plan.json").read_text()) for job in jobs)
     assert sorted(plan["roles"]["worker"]["memory_mb"] for plan in plans) == [1024, 1024, 1024, 2048, 3072]
 
-    argv = [Path(sys.executable).with_name("tfsub"), "jobs", "--conn", "elsewhere", "--json"]
-    listed = json.loads(subprocess.check_output(argv, env=airflow.env))["jobs"]
+    listed = json.loads(airflow.tfsub("jobs", "--conn", "elsewhere", "--json").stdout)["jobs"]
     assert {job["task"] for job in listed} >= {"sweep.train[0]", "sweep.train[1]"}

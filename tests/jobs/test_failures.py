@@ -136,3 +136,15 @@ def test_with_nobody_watching_a_failed_job_still_frees_the_machine(jobs):
     eventually(lambda: not jobs.processes())
     with pytest.raises(errors.ReplicaFailed, match=r"^worker-1 .* code 5"):
         run.wait()
+
+
+def test_one_replicas_output_is_enough_to_keep_a_job_from_stalling(jobs):
+    script = """
+        for _ in range(40 if ME == "worker-1" else 0):
+            print("at work"); time.sleep(0.3)
+        time.sleep(600)
+    """
+    run = jobs.start(script, workers=2, stall_timeout=3)
+    with pytest.raises(errors.JobStalled, match=r"No replica has written any output for 3 s \(stall_timeout\)"):
+        run.wait()
+    assert run.said("worker-1").count("at work") == 40

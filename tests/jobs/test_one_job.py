@@ -148,3 +148,13 @@ def test_several_supervisors_at_once_restart_and_publish_once(task, jobs):
     assert (results[0]["attempts"], task.starts) == (3, 3)
     assert sorted(path.name for path in (jobs.folder / "out").iterdir()) == ["3", "_SUCCESS"]
     assert sorted(path.name for path in jobs.folder.glob(".out*/*")) == ["1", "2"]
+
+
+@pytest.mark.parametrize(("ending", "retries", "starts"), [("import absent", 1, 1), ("1 / 0", 0, 1), ("1 / 0", 1, 2)])
+def test_a_failure_that_no_try_saw_is_retried_only_if_it_would_have_been(task, jobs, ending, retries, starts):
+    task.go.touch()
+    task.start(Try("a", 1, retries, retries), COUNTED + ending)
+    eventually(lambda: not jobs.processes())
+    with pytest.raises(errors.JobFailed):
+        task.start(Try("b", 2, retries, retries), COUNTED + ending).wait()
+    assert task.starts == starts

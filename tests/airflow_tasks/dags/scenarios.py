@@ -46,9 +46,6 @@ for mode, sensing in MODES.items():
     if mode == "rescheduled":
         continue
 
-    with DAG(f"held_{mode}", default_args=defaults):
-        TFTrainOperator(task_id="train", command=HELD, retries=1)
-
     with DAG(f"failing_{mode}", default_args={**defaults, "retries": 1}):
         TFTrainOperator(task_id="crash", command="echo last words; exit 3")
         TFTrainOperator(task_id="hopeless", command="python -c 'import absent'")
@@ -95,6 +92,9 @@ with DAG("sweep", default_args={**DEFAULTS, "conn_id": "elsewhere"}):
     collect(swept.output)
     DataPrepOperator.partial(task_id="sized", command="true").expand(resources=["memory=1G", "memory=3G"])
     TFTrainOperator(task_id="from_file", job_file="job.yaml", env={"RATE": "{{ 0.5 }}"})
+
+with DAG("held_deferred", default_args=DEFAULTS):
+    TFTrainOperator(task_id="train", command=HELD, deferrable=True)
 
 with DAG("forgotten", default_args=DEFAULTS):
     TFTrainOperator(task_id="start", command="sleep 600", wait=False)

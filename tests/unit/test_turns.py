@@ -1,0 +1,34 @@
+import asyncio
+import threading
+
+from airflow_tfsub.triggers.turns import PLACES, Turns
+
+
+def test_work_that_hangs_holds_up_none_in_its_own_lane_or_another():
+    free = threading.Event()
+
+    async def play():
+        turns = Turns.of_this_loop()
+        hanging = [asyncio.ensure_future(turns.run("a", free.wait)) for _ in range(3 * PLACES)]
+        try:
+            return [await asyncio.wait_for(turns.run(lane, lane.upper), 60) for lane in "ab"]
+        finally:
+            free.set()
+            await asyncio.gather(*hanging)
+
+    assert asyncio.run(play()) == ["A", "B"]
+
+
+def test_kills_that_are_cancelled_before_their_turn_are_still_made():
+    made = []
+
+    async def play():
+        turns = Turns.of_this_loop()
+        kills = [asyncio.ensure_future(turns.run_to_its_end("a", lambda n=n: made.append(n))) for n in range(100)]
+        await asyncio.sleep(0)
+        assert all(kill.cancel() for kill in kills)
+        while len(made) < 100:
+            await asyncio.sleep(0.01)
+
+    asyncio.run(asyncio.wait_for(play(), 60))
+    assert sorted(made) == list(range(100))
