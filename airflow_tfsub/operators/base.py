@@ -15,6 +15,7 @@ from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException
 from airflow.sdk.log import mask_secret
 
 from airflow_tfsub.errors import ModelSuperseded, SpecError, TfsubError
+from airflow_tfsub.hooks.masking import masked
 from airflow_tfsub.spec.base import LATER
 from airflow_tfsub.spec.values import suggestion
 
@@ -55,6 +56,9 @@ class TfsubOperator(BaseOperator):
         for secret in _URL_SECRET.findall(rendered) if isinstance(rendered, str) else ():
             mask_secret(secret)
         return rendered
+
+    def emit(self, line: str) -> None:
+        self.log.info("%s", masked(line))
 
     def site(self) -> Site:
         from airflow_tfsub.hooks.connections import site_for
@@ -155,6 +159,8 @@ def no_useless_retries() -> Iterator[None]:
     except ModelSuperseded as error:
         raise AirflowSkipException(str(error)) from None
     except TfsubError as error:
+        # It may quote a script's last lines.
+        error.args = (masked(str(error)),)
         if not error.permanent or isinstance(error, AirflowFailException):
             raise
         # Still its own kind, for callbacks, and also what tells Airflow not to retry.

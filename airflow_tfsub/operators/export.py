@@ -132,7 +132,7 @@ class ModelExportOperator(JobOperator):
         given, run = self.arguments(_OWN) | {"model": model}, dataclasses.asdict(self.origin(context, site))
         folder, due = self.dag_folder or ".", context["dag_run"].run_after
         try:
-            result = export_model(site, given, folder, run, due, stores, lambda line: self.log.info("%s", line))
+            result = export_model(site, given, folder, run, due, stores, self.emit)
         except ModelRejected as error:
             if ExportSpec.parse(given).on_reject == "skip":
                 raise AirflowSkipException(str(error)) from None

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from airflow_tfsub.hooks.masking import secret_variables
 from airflow_tfsub.operators.base import no_useless_retries
 from airflow_tfsub.operators.launching import Duration, LaunchingOperator
 from airflow_tfsub.spec.job import JobSpec, parse_job
@@ -83,7 +84,6 @@ class JobOperator(LaunchingOperator):
         self, context: Context, site: Site, read_spec: Callable[[], tuple[JobSpec, str]], began: float
     ) -> dict[str, Any]:
         """The spec is read only when it is needed: a retry adopts a live job even if the code has moved since."""
-        from airflow_tfsub.hooks.masking import secret_variables
         from airflow_tfsub.training.planning import prepare_work
         from airflow_tfsub.training.submission import start
         from airflow_tfsub.triggers.watches import JobWatch

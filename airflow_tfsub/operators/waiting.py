@@ -26,6 +26,7 @@ WATCH_KEY = "tfsub_watch"
 # Airflow's own limit on a deferral is for when no triggerer runs, so it comes later than the trigger's.
 BACKSTOP_SECONDS = 120
 RETRY_SECONDS = 5
+EXIT_SECONDS = 2
 _STOPPED = "The task was stopped."
 
 T = TypeVar("T")
@@ -59,7 +60,7 @@ class WaitingOperator(TfsubOperator):
         from airflow_tfsub.training.outage import Outage
 
         outage = Outage(starting=True)
-        while (begun := outage.ride_out(begin, lambda line: self.log.info("%s", line))) is None:
+        while (begun := outage.ride_out(begin, self.emit)) is None:
             self._sleep(RETRY_SECONDS)
             if self._killed:
                 raise JobInterrupted(_STOPPED)
@@ -70,7 +71,7 @@ class WaitingOperator(TfsubOperator):
         if self._killed:
             self._watch.give_up(_STOPPED)
             raise JobInterrupted(f"{_STOPPED} What it had started was cancelled.")
-        return self._watch.poll(lambda line: self.log.info("%s", line))
+        return self._watch.poll(self.emit)
 
     @contextlib.contextmanager
     def watching(self, watch: Watch) -> Iterator[None]:
@@ -133,6 +134,8 @@ class WaitingOperator(TfsubOperator):
     def _defer(self, watch: Watch, context: Context) -> None:
         from airflow_tfsub.triggers.watch import WatchTrigger
 
+        # Airflow may take a heartbeat to notice that this process has ended, and fails a task that resumes before that.
+        watch.not_before = time.time() + conf.getfloat("workers", "min_heartbeat_interval") + EXIT_SECONDS
         context["ti"].xcom_push(WATCH_KEY, watch.to_json())
         left = max(0, watch.deadline - time.time()) + BACKSTOP_SECONDS if watch.deadline else None
         timeout = timedelta(seconds=left) if left else None

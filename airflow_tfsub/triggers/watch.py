@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
 from airflow_tfsub.errors import TfsubError, Unavailable
+from airflow_tfsub.hooks.masking import masked
 from airflow_tfsub.triggers.turns import Turns
 
 if TYPE_CHECKING:
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 # Many triggers share one process.
 SHORTEST_INTERVAL = 1.0
 RETRY_SECONDS = 5.0
+# Of an event until its watch's `not_before`, which is by another machine's clock.
+LONGEST_HOLD = 30.0
 
 
 class WatchTrigger(BaseTrigger):
@@ -35,6 +38,7 @@ class WatchTrigger(BaseTrigger):
     async def run(self) -> AsyncIterator[TriggerEvent]:
         while not isinstance(outcome := await Turns.of_this_loop().run(self.watch["conn_id"], self._poll), dict):
             await self._rest(*outcome)
+        await asyncio.sleep(min(self.watch.get("not_before", 0) - time.time(), LONGEST_HOLD))
         yield TriggerEvent({"watch": self.watch, **outcome})  # type: ignore[no-untyped-call]
 
     async def on_kill(self) -> None:
@@ -68,7 +72,7 @@ class WatchTrigger(BaseTrigger):
         except Unavailable as error:
             return {"unavailable": str(error), "kind": type(error).__name__}
         except TfsubError as error:
-            return {"error": str(error)}
+            return {"error": masked(str(error))}
         left = watch.deadline - time.time() if watch.deadline else float("inf")
         if left <= 0:
             # Here and not only at the resume, which may have to wait for a free worker.

@@ -34,6 +34,7 @@ class Watch(ABC):
     # For deferred tasks, whose time limits Airflow does not keep: when, and the name of the argument that set it.
     deadline: float | None = None
     limit: str | None = None
+    not_before: float = 0  # when the task may be resumed
 
     def __post_init__(self) -> None:
         self._outage = Outage()

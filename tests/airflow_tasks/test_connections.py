@@ -48,4 +48,4 @@ def test_a_trigger_waits_on_while_its_connection_cannot_be_read(monkeypatch):
     comms = SimpleNamespace(send=lambda *_, **__: ErrorResponse(error=ErrorType.API_SERVER_ERROR))
     monkeypatch.setattr(task_runner, "SUPERVISOR_COMMS", comms, raising=False)
     trigger = WatchTrigger(JobWatch(conn_id="tfsub_default", job="job", watcher="try").to_json())
-    assert trigger._poll() == UNCONNECTED_SECONDS
+    assert trigger._poll() == (UNCONNECTED_SECONDS, UNCONNECTED_SECONDS)

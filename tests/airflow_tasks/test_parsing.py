@@ -133,7 +133,7 @@ def test_an_event_meant_for_the_try_before_a_clear_does_not_end_the_new_one(dag,
     operator = airflow_tfsub.TFTrainOperator(**TRAIN, deferrable=True)
     with pytest.raises(TaskDeferred) as deferred:
         operator.resume_execution("execute_complete", {"event": stale}, {"ti": task})
-    assert deferred.value.trigger.watch == watch.to_json()
+    assert deferred.value.trigger.watch | {"not_before": 0} == watch.to_json()
 
 
 def test_an_error_that_only_the_triggerer_meets_is_not_deferred_for_ever(dag, jobs, watch):

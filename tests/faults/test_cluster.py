@@ -12,6 +12,8 @@ BOTH = pytest.mark.parametrize("mode", ["blocking", "deferred"])
 @BOTH
 def test_a_frozen_host_restarts_the_gang_and_its_late_writes_spoil_nothing(case, mode):
     case.trigger(f"once_{mode}", workers=2, max_restarts=1).until_followed(mode, starts=2)
+    job = f"{case.ground.root}/jobs/{re.search(r'Job ([a-z0-9-]+),', case.log)[1]}"
+    case.until(lambda: case.store.entries(f"{job}/snapshots/1")[1:])
     script = next(each for each in case.processes() if each.info["environ"]["TFSUB_TASK_INDEX"] == "0")
     agent = next(each for each in script.parents() if any(word.endswith(".pyz") for word in each.cmdline()))
     for each in (agent, *agent.children(recursive=True)):
@@ -19,7 +21,7 @@ def test_a_frozen_host_restarts_the_gang_and_its_late_writes_spoil_nothing(case,
     with case.resting():
         case.until(lambda: len(case.starts) == 4, 400)
     # A cancel can kill a process that is only stopped, so these are the writes of one that it could not reach.
-    old = f"{case.ground.root}/jobs/{re.search(r'Job ([a-z0-9-]+),', case.log)[1]}/attempts/1"
+    old = f"{job}/attempts/1"
     report = case.store.read_json(f"{old}/replicas/worker-0.json")
     case.store.write_json(f"{old}/replicas/worker-0.json", {**report, "stage": "ended", "exit_code": 0})
     for name in ("saved_model/weights", "failed"):
@@ -47,10 +49,12 @@ def test_a_job_that_ends_during_a_minutes_outage_succeeds(case, mode, part, kind
     case.connect("lines").begin("once", mode)
     with case.resting(), case.ground.trouble(part, kind):
         time.sleep(30)
-        case.finish()
+        # A local script writes to the very folder that is down.
+        if (case.stage.backend, part) != ("local", "storage"):
+            case.finish()
         time.sleep(30)
     with case.resting():
-        case.run.until("train", "success", "failed")
+        case.finish().run.until("train", "success", "failed")
     case.assert_ends("success")
     case.assert_each_line_once()
 

@@ -19,6 +19,9 @@ def test_a_job_lives_through_a_triggerers_restart_and_a_takeover_from_a_stalled_
     with case.hushed():
         for each in first:
             each.suspend()
+    # A triggerer that gets a trigger back empties the file that it had for it.
+    for file in airflow.home.glob(f"logs/*/run_id={case.run.id}/**/*.trigger.*.log"):
+        file.rename(file.with_suffix(".kept.log"))
     airflow.start_server("second", "triggerer")
     case.callback(airflow.kill_server, "second")
     case.until_followed("deferred")
