@@ -78,6 +78,7 @@ def get_provider_info() -> dict[str, Any]:
         "sensors": _modules("sensors", "data", "train", "serve"),
         "hooks": _modules("hooks", "local", "yarn"),
         "triggers": _modules("triggers", "watch"),
+        "task-decorators": [{"name": "tensorflow", "class-name": "airflow_tfsub.operators.function.tensorflow_task"}],
         "connection-types": [_LOCAL_CONNECTION, _YARN_CONNECTION],
         "config": {"tfsub": {"description": "Settings of airflow-tfsub.", "options": _OPTIONS}},
     }

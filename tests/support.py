@@ -26,6 +26,7 @@ from airflow_tfsub.training.identity import Origin, Try
 from airflow_tfsub.training.paths import attempt_folder
 from airflow_tfsub.training.planning import prepare_work
 from airflow_tfsub.training.submission import start
+from airflow_tfsub.upkeep.doctor import FAILED, examine
 
 ROOT = Path(__file__).parent.parent
 SCRIPTS = ROOT / "tests" / "scripts"
@@ -204,3 +205,8 @@ def _command_line(process):
         return process.cmdline()
     except psutil.Error:
         return []
+
+
+def ailments(site):
+    """What `tfsub doctor` would say of the checks that fail."""
+    return {each.check: each.text for each in examine(site) if each.outcome == FAILED}

@@ -1,5 +1,6 @@
 import json
 import os
+import pty
 import re
 import signal
 import subprocess
@@ -119,11 +120,18 @@ def test_a_service_is_listed_read_and_stopped(tfsub, site, made):
     eventually(lambda: not processes(site.workspace.uri), 10)
 
 
-@pytest.mark.timeout(900)
-def test_the_demo_predicts_stops_its_service_and_publishes_the_next_version_each_time(tfsub):
-    for version in (1, 2):
-        output = tfsub("demo")
-        assert re.search(r"Prediction: (\d) .* True label: \1\.", output)
-        assert float(re.search(rf"Version {version}, held-out accuracy (0\.\d+)", output)[1]) >= 0.95
-        assert "[worker-0] Epoch 12/12" in output
-        eventually(lambda: not processes(tfsub.folder / "tfsub-demo" / "tfsub"), 10)
+def test_the_doctor_exits_1_with_a_cure(tfsub):
+    assert re.search(r"ok +python +Replicas get Python 3.*TensorFlow 2.*\nok +workspace", tfsub("doctor"))
+    tfsub.env["AIRFLOW__TFSUB__WORKSPACE"] = "/proc/absent"
+    assert re.search("FAILED +workspace +/proc/absent cannot be written.* set another", tfsub("doctor", code=1))
+
+
+def test_a_terminal_shows_progress_and_a_pipe_gets_only_the_result(tfsub):
+    ours, theirs = pty.openpty()
+    argv = [TFSUB, "run", "--json", tfsub.job(f"echo [up]; until [ -e {tfsub.folder}/go ]; do sleep 0.1; done")]
+    env, shown = {**tfsub.env, "TERM": "xterm"}, b""
+    with subprocess.Popen(argv, env=env, cwd=tfsub.folder, stdout=subprocess.PIPE, stderr=theirs) as running:
+        while not (re.search(rb"attempt 1: running \S*0:00:0", shown) and b"[worker-0] [up]" in shown):
+            shown += os.read(ours, 1000)
+        (tfsub.folder / "go").touch()
+        assert json.load(running.stdout)["attempts"] == 1

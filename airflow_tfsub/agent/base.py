@@ -68,7 +68,7 @@ class Agent(ABC):
         self.folder = Folder(self.store, plan.folder)
         # For what is done again and again. Waiting for one such request would hold up all the others.
         self.hasty = Folder(self.store.hasty(), plan.folder)
-        self.report = Report(host=node.host)
+        self.report = Report(host=node.host, began=time.time())
         self._reporting = threading.Lock()
         self.command: process.Command | None = None
         self._told_to_stop = False

@@ -175,6 +175,8 @@ class Report:
     port: int = 0
     pid: int | None = None
     heartbeat: float = 0
+    began: float | None = None  # the agent's start
+    started_at: float | None = None  # and the command's
     ended_at: float | None = None
     exit_code: int | None = None  # the command's; negative for a signal
     reason: str | None = None
@@ -209,6 +211,7 @@ class Folder:
         self.failed = join(uri, "failed")
         self.events = join(uri, "events")  # those in a staged checkpoint_path, for TensorBoard
         self.desired = join(uri, "desired.json")
+        self.returned = join(uri, "returned.json")  # by the leader's function, in a job that runs one
 
     def log(self, replica: str) -> str:
         return join(self.uri, "logs", f"{replica}.log")

@@ -76,7 +76,7 @@ class Replica(Agent):
             env = {name: value for name, value in where.env.items() if name != "TF_CONFIG"}
             env.update({name: command.fill(value, values) for name, value in role.env.items()})
             env.update({command.variable(name): values.get(name, "") for name in command.PLACEHOLDERS})
-            env["TFSUB_ATTEMPT"] = str(self.plan.attempt)
+            env.update(TFSUB_ATTEMPT=str(self.plan.attempt), TFSUB_RETURNED=self._paths.returned)
             if self.plan.tf_config:
                 env.update(meeting.tensorflow_env(addresses, self.role, self.index, self.plan.chief_name, env))
             if self.plan.libhdfs:
@@ -85,7 +85,7 @@ class Replica(Agent):
             self.command = Command(
                 command.arguments(self.node.command or role.command, values), where.cwd, env, self.log
             )
-            self.report.stage, self.report.pid = RUNNING, self.command.pid
+            self.report.stage, self.report.pid, self.report.started_at = RUNNING, self.command.pid, time.time()
             self.beat()
             self._copier.start()
             while self.command.poll() is None:

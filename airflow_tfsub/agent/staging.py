@@ -37,6 +37,7 @@ class Paths:
         self._replica = replica
         self._work = work
         self._sent: dict[str, tuple[int, float]] = {}
+        self.returned = os.path.join(work, "returned.json")
         self.local = {
             name: os.path.join(work, name) if path.staged else FileStore().local_path(path.uri)
             for name, path in plan.paths.items()
@@ -71,6 +72,9 @@ class Paths:
     def send_results(self) -> None:
         own = ["saved_model_path", "checkpoint_path"] if self._replica == self._plan.leader else []
         in_parallel(self._send, ["output_path", *own])
+        if own and os.path.exists(self.returned):
+            folder = Folder(self._node.store(self._plan.folder), self._plan.folder)
+            folder.store.upload(self.returned, folder.returned)
 
     def _stage_in(self, source: PathPlan, folder: str) -> str:
         uri, store = source.uri, self._node.store(source.uri)

@@ -100,6 +100,10 @@ class Receipt:
     url: str
 
 
+# The checks without which no later one can pass.
+REACHABILITY, LOGIN = "reachability", "login"
+
+
 class State(StrEnum):
     MISSING = "missing"
     QUEUED = "queued"
@@ -116,6 +120,7 @@ class ReplicaStatus:
     out_of_memory: bool = False
     evicted: bool = False  # the cluster took it away, through no fault of its own
     preempted: bool = False  # its queue holds it back, and has stopped it if it had started
+    restarts: int = 0  # that the cluster has made in place
     ready: bool = True  # the cluster sends it a service's requests
     report: Report | None = None  # what the cluster knows of a replica that cannot report
 
@@ -158,6 +163,8 @@ class Backend(ABC):
     service_host: ClassVar[str] = "0.0.0.0"
     # A cancel would spoil the cluster's history of a job that is about to end well.
     keeps_history: ClassVar[bool] = True
+    # A receipt's URL is a page for people.
+    has_pages: ClassVar[bool] = False
     runs_manifests: ClassVar[bool] = False
     # Each replica has an address of its own and may have a server `beside` it, and `expose` puts one name before all.
     runs_pods: ClassVar[bool] = False
@@ -213,8 +220,8 @@ class Backend(ABC):
         """Whether agents can copy from and to it."""
 
     @abstractmethod
-    def describe(self) -> str:
-        """A sentence that shows that it works, for a connection's test."""
+    def checks(self) -> dict[str, Callable[[], str]]:
+        """By what they try, in order. Each returns a sentence, or raises an error with its cure. None starts a job."""
 
     def one_of_many(self) -> Backend:
         """One for a single waiter in a triggerer. All that are made so share their connections and their pulses."""

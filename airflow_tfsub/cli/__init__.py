@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib
 import logging
 import os
@@ -13,6 +14,14 @@ from collections.abc import Sequence
 from airflow_tfsub.errors import RequirementsError, SpecError, TfsubError
 
 _JOB = "JOB is a job file in YAML or JSON, a TFJob manifest, or a Hadoop Submarine job's file or `job run` flags."
+
+
+class _ToStderr(logging.Handler):
+    """As it is just now, since a line of progress takes it over."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with contextlib.suppress(OSError):
+            print(self.format(record), file=sys.stderr, flush=True)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -27,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler)
     log = logging.getLogger("airflow_tfsub")
-    log.handlers, log.propagate = [logging.StreamHandler()], False
+    log.handlers, log.propagate = [_ToStderr()], False
     log.setLevel(logging.INFO)
     try:
         getattr(importlib.import_module(f"{__name__}.{arguments.module}"), arguments.command)(arguments)
@@ -56,6 +65,8 @@ def _parser() -> argparse.ArgumentParser:
     demo = add("demo", "demo", "Train, export and serve a digit classifier through Airflow.", connection=False)
     demo.add_argument("--dir", default="tfsub-demo", help="where its Airflow home goes (default: %(default)s)")
 
+    add("doctor", "doctor", "Check that jobs can run on a connection, and say how to mend what fails.")
+
     run = add("run", "running", "Run a job file and wait for its verdict. Ctrl-C cancels the job.")
     run.usage, run.epilog = "%(prog)s [--conn ID] [--json] JOB", _JOB
     run.add_argument("--json", action="store_true", help="print the result as JSON, and all else to stderr")
@@ -70,7 +81,7 @@ def _parser() -> argparse.ArgumentParser:
 
     logs = add("logs", "inspecting", "Print the output of a job or a service.")
     logs.add_argument("name", metavar="NAME", help="as `tfsub jobs` lists it")
-    logs.add_argument("--replica", help="only this one, such as worker-0")
+    logs.add_argument("--replica", type=str.lower, help="only this one, such as worker-0")
     logs.add_argument("-f", "--follow", action="store_true", help="go on until it ends")
 
     kill = add("kill", "inspecting", "Cancel a job or stop a service, and wait until it is gone.")

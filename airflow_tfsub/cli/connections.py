@@ -8,7 +8,6 @@ import sys
 from typing import Any
 
 from airflow_tfsub.backends.site import DEFAULT_CONN_ID, LOCAL, Site, open_offline
-from airflow_tfsub.errors import SpecError
 from airflow_tfsub.spec.settings import Settings, airflow_home
 
 _SETTING = "AIRFLOW__TFSUB__"
@@ -19,9 +18,9 @@ def connect(conn_id: str) -> Site:
         return offline_site(LOCAL)
     # Airflow logs to the stdout that it finds at import, where a result is expected.
     with contextlib.redirect_stdout(sys.stderr):
-        from airflow_tfsub.hooks.connections import site_for
+        from airflow_tfsub.hooks.connections import find_outside_task, site_for
 
-        return site_for(conn_id, _find)
+        return site_for(conn_id, find_outside_task)
 
 
 def offline_site(conn_type: str, **options: Any) -> Site:
@@ -36,20 +35,3 @@ def airflow_is_set_up() -> bool:
     return variables or any(
         os.path.exists(os.path.join(airflow_home(), name)) for name in ("airflow.cfg", "airflow.db")
     )
-
-
-def _find(conn_id: str) -> Any:
-    """Outside a task, the SDK's own lookup skips Airflow's database."""
-    from airflow.configuration import ensure_secrets_loaded
-
-    for backend in ensure_secrets_loaded():
-        try:
-            connection = backend.get_connection(conn_id=conn_id)
-        except Exception as error:
-            # A database that was never set up holds no connections. Any other fault might hide the one asked for.
-            if "no such table" in str(error):
-                continue
-            raise SpecError(f'--conn: {type(backend).__name__} could not be asked for "{conn_id}": {error}') from None
-        if connection:
-            return connection
-    return None

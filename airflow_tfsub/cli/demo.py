@@ -15,6 +15,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from airflow_tfsub.backends.site import LOCAL, Site, open_site
+from airflow_tfsub.cli.progress import progress
 from airflow_tfsub.errors import JobInterrupted, SpecError, TfsubError
 from airflow_tfsub.models.repository import Repository
 from airflow_tfsub.serving.service import Service
@@ -48,14 +49,15 @@ def demo(arguments: Namespace) -> None:
     def relay(line: str) -> None:
         if task := _TASK_START.search(line):
             step(_TASKS.get(task[1], task[1]))
-        elif progress := _PROGRESS.search(line):
-            print(f"          {progress[1]}", flush=True)
+        elif news := _PROGRESS.search(line):
+            print(f"          {news[1]}", flush=True)
 
     try:
         step(f"Setting up Airflow in {home}")
         (home / "airflow.log").write_text("")
-        _airflow(home, relay, "db", "migrate")
-        _airflow(home, relay, "dags", "test", DAG_ID)
+        with progress("Airflow is at work"):
+            _airflow(home, relay, "db", "migrate")
+            _airflow(home, relay, "dags", "test", DAG_ID)
         step("Asking the service about a digit that it has never seen")
         _predict(site)
     finally:

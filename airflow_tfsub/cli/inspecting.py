@@ -7,6 +7,7 @@ import json
 import sys
 import time
 from argparse import Namespace
+from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any
 
@@ -14,6 +15,7 @@ from airflow_tfsub.agent.plan import Plan
 from airflow_tfsub.agent.store import join
 from airflow_tfsub.backends.site import Site
 from airflow_tfsub.cli.connections import connect
+from airflow_tfsub.cli.progress import progress
 from airflow_tfsub.cli.tables import print_table
 from airflow_tfsub.errors import FormatError, JobKilled, SpecError
 from airflow_tfsub.serving.planning import launch_folder
@@ -33,16 +35,8 @@ _ENDED = ("succeeded", "failed", UNPUBLISHED)
 
 def jobs(arguments: Namespace) -> None:
     site = connect(arguments.conn)
-    listed: dict[str, list[dict[str, Any]]] = {"jobs": [], "services": []}
-    for kind, folder, row in (
-        ("jobs", site.workspace.jobs, _job_row),
-        ("services", site.workspace.services, _service_row),
-    ):
-        for name in site.workspace.folders(folder):
-            try:
-                listed[kind] += filter(None, [row(site, name)])
-            except FormatError as error:
-                print(f"tfsub: {error}", file=sys.stderr)
+    workspace = site.workspace
+    listed = {"jobs": _rows(site, workspace.jobs, _job_row), "services": _rows(site, workspace.services, _service_row)}
     listed["jobs"].sort(key=lambda job: job["created"], reverse=True)
     if not arguments.all:
         old = [job for job in listed["jobs"] if job["status"] in _ENDED][ENDED_JOBS_SHOWN:]
@@ -79,11 +73,13 @@ def logs(arguments: Namespace) -> None:
 def kill(arguments: Namespace) -> None:
     found = _find(connect(arguments.conn), arguments.name)
     if isinstance(found, Service):
-        found.stop()
+        with progress(f"Stopping {found.name}"):
+            found.stop()
         print(f"Service {found.name} is stopped.")
         return
     killed = Failure.of(JobKilled, "The job was killed with `tfsub kill`.")
-    record = end(found, killed)
+    with progress(f"Stopping {found.name}"):
+        record = end(found, killed)
     if not found.site.backend.observe(record.launch).gone:
         found.site.backend.cancel(record.launch)
         print(f"Job {found.name} was told to stop, and has not yet.")
@@ -103,6 +99,19 @@ def _find(site: Site, name: str) -> Job | Service:
         cure = near if near.startswith("Did") else "`tfsub jobs` lists them."
         raise SpecError(f'There is no job or service "{name}" in {site.workspace.uri}. {cure}')
     return known[name]
+
+
+def _rows(site: Site, folder: str, row: Callable[[Site, str], dict[str, Any] | None]) -> list[dict[str, Any]]:
+    rows: list[dict[str, Any]] = []
+    with progress(f"Listing {folder}") as show:
+        names = site.workspace.folders(folder)
+        for number, name in enumerate(names, 1):
+            show(f"Reading {number} of {len(names)} in {folder}")
+            try:
+                rows += filter(None, [row(site, name)])
+            except FormatError as error:
+                print(f"tfsub: {error}", file=sys.stderr)
+    return rows
 
 
 def _job_row(site: Site, name: str) -> dict[str, Any] | None:

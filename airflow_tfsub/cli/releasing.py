@@ -10,6 +10,7 @@ from typing import Any
 
 from airflow_tfsub.agent.store import unique
 from airflow_tfsub.cli.connections import connect
+from airflow_tfsub.cli.progress import progress
 from airflow_tfsub.cli.tables import print_table
 from airflow_tfsub.errors import ServiceFailed, SpecError
 from airflow_tfsub.models.repository import Repository
@@ -29,7 +30,8 @@ def models(arguments: Namespace) -> None:
     if arguments.name not in (None, *names):
         cure = suggestion(arguments.name, names) if names else "Check --conn."
         raise SpecError(f'There is no model "{arguments.name}" in {workspace.models}. {cure}')
-    rows = [row for name in names if arguments.name in (None, name) for row in catalogue(workspace, name)]
+    with progress(f"Reading {workspace.models}"):
+        rows = [row for name in names if arguments.name in (None, name) for row in catalogue(workspace, name)]
     if arguments.json:
         print(json.dumps(rows, indent=2))
     elif rows:
@@ -56,8 +58,9 @@ def rollback(arguments: Namespace) -> None:
     rollout = roll_back(service, version, unique())
     print(f"Taking service {service.name} to version {rollout.version}.", file=sys.stderr)
     try:
-        while not outage.ride_out(lambda: service.poll(rollout.id, rollout.version), print):
-            time.sleep(service.site.poll_interval)
+        with progress("Waiting for every replica to switch"):
+            while not outage.ride_out(lambda: service.poll(rollout.id, rollout.version), print):
+                time.sleep(service.site.poll_interval)
     except KeyboardInterrupt:
         service.abandon(rollout.id, "`tfsub rollback` was interrupted.")
         raise
@@ -65,7 +68,9 @@ def rollback(arguments: Namespace) -> None:
 
 
 def stop(arguments: Namespace) -> None:
-    _service(arguments).stop()
+    service = _service(arguments)
+    with progress(f"Stopping {service.name}"):
+        service.stop()
     print(f"Service {arguments.name} is stopped.")
 
 

@@ -8,10 +8,12 @@ import os
 import sys
 from argparse import Namespace
 from pathlib import Path
+from typing import Any
 
 from airflow_tfsub.agent.store import unique
 from airflow_tfsub.backends.site import KUBERNETES, LOCAL, YARN, Site
 from airflow_tfsub.cli.connections import connect, offline_site
+from airflow_tfsub.cli.progress import progress
 from airflow_tfsub.errors import JobInterrupted, SpecError
 from airflow_tfsub.spec.job import JobSpec
 from airflow_tfsub.spec.job_file import load_flags, load_job
@@ -22,6 +24,7 @@ from airflow_tfsub.training.following import Follower
 from airflow_tfsub.training.identity import Origin, Try
 from airflow_tfsub.training.planning import make_launch, prepare_work
 from airflow_tfsub.training.submission import new_record, start
+from airflow_tfsub.training.supervisor import Job
 
 # The connection type behind each --backend, and its options.
 _BACKENDS = {
@@ -35,13 +38,14 @@ _BACKENDS = {
 def run(arguments: Namespace) -> None:
     spec, folder, label = _load(arguments.job)
     site = connect(arguments.conn)
-    output = sys.stderr if arguments.json else sys.stdout
-    job = start(site, _origin(site, label), Try(unique()), lambda: prepare_work(site, spec, folder))
+    with progress("Packing code and packages"):
+        job = start(site, _origin(site, label), Try(unique()), lambda: prepare_work(site, spec, folder))
     try:
-        result = Follower(job, lambda line: print(line, file=output, flush=True)).wait()
+        result = _follow(job, arguments.json)
     except BaseException:
         # A job that has ended is left as it is.
-        record = job.cancel(Failure.of(JobInterrupted, "`tfsub run` was interrupted, and cancelled the job."))
+        with progress(f"Job {job.name}: stopping"):
+            record = job.cancel(Failure.of(JobInterrupted, "`tfsub run` was interrupted, and cancelled the job."))
         if arguments.json and record.failure:
             print(json.dumps({"job": job.name, "error": record.failure.kind, "message": record.failure.message}))
         if record.failure and isinstance(record.failure.error(), JobInterrupted):
@@ -72,6 +76,17 @@ def render(arguments: Namespace) -> None:
         request = json.dumps(site.backend.render(board.launch()), indent=2)
         print(f"TensorBoard has a request of its own:\n{request}", file=sys.stderr)
     print(json.dumps(site.backend.render(launch), indent=2))
+
+
+def _follow(job: Job, to_stderr: bool) -> dict[str, Any]:
+    with progress(f"Job {job.name}: submitting") as show:
+
+        def emit(line: str) -> None:
+            print(line, file=sys.stderr if to_stderr else sys.stdout, flush=True)
+            if record := job.revisions.last_seen:
+                show(f"Job {job.name}, attempt {record.attempt}: {record.status}")
+
+        return Follower(job, emit).wait()
 
 
 def _load(words: list[str]) -> tuple[JobSpec, str, str]:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from airflow_tfsub.cli.connections import airflow_is_set_up, connect
+from airflow_tfsub.cli.progress import progress
 from airflow_tfsub.errors import Unavailable
 from airflow_tfsub.spec.sweep import SweepSpec
 from airflow_tfsub.training.identity import Origin
@@ -22,7 +23,9 @@ T = TypeVar("T")
 def sweep(arguments: Namespace) -> None:
     spec = SweepSpec.parse({"delete": arguments.delete, "days": arguments.days})
     site = connect(arguments.conn)
-    upkeep.sweep(site, site.settings.deployment or _from_database(_deployment), spec, _ask, print)
+    deployment = site.settings.deployment or _from_database(_deployment)
+    with progress(f"Sweeping {site.workspace.uri}"):
+        upkeep.sweep(site, deployment, spec, _ask, print)
 
 
 def _ask(origin: Origin) -> upkeep.States:

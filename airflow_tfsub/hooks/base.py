@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from airflow.sdk import BaseHook
 
-from airflow_tfsub.agent.store import join, unique
 from airflow_tfsub.backends.site import DEFAULT_CONN_ID
 from airflow_tfsub.errors import TfsubError
 from airflow_tfsub.hooks.connections import site_for
+from airflow_tfsub.upkeep.doctor import FAILED, examine
 
 
 class SiteHook(BaseHook):
@@ -21,11 +21,8 @@ class SiteHook(BaseHook):
     def test_connection(self) -> tuple[bool, str]:
         """Behind the form's Test button."""
         try:
-            site = site_for(self.conn_id)
-            backend = site.backend.describe()
-            trial = join(site.workspace.uri, f".{unique()}")
-            site.workspace.store.write(trial, b"")
-            site.workspace.store.delete(trial)
-        except (TfsubError, OSError) as error:
+            findings = list(examine(site_for(self.conn_id)))
+        except TfsubError as error:
             return False, str(error)
-        return True, f"{backend}, and {site.workspace.uri} is writable."
+        failed = [each for each in findings if each.outcome == FAILED]
+        return not failed, "\n".join(f"{each.check}: {each.text}" for each in failed or findings)

@@ -91,6 +91,23 @@ def stores_for(conn_id: str) -> Stores:
     return site_for(conn_id).workspace.stores
 
 
+def find_outside_task(conn_id: str) -> Any:
+    """Outside a task, the SDK's own lookup skips Airflow's database."""
+    from airflow.configuration import ensure_secrets_loaded
+
+    for backend in ensure_secrets_loaded():
+        try:
+            connection = backend.get_connection(conn_id=conn_id)
+        except Exception as error:
+            # A database that was never set up holds no connections. Any other fault might hide the one asked for.
+            if "no such table" in str(error):
+                continue
+            raise SpecError(f'conn_id: {type(backend).__name__} could not be asked for "{conn_id}": {error}') from None
+        if connection:
+            return connection
+    return None
+
+
 def _fields(connection: Any) -> dict[str, Any]:
     own = {name: getattr(connection, name) for name in ("host", "port", "login", "password")}
     return {**own, "prefix": connection.schema, **connection.extra_dejson}

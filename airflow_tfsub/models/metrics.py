@@ -6,11 +6,11 @@ import contextlib
 import json
 import logging
 import math
-import posixpath
 import struct
 from collections.abc import Iterator, Mapping
 
-from airflow_tfsub.agent.store import Source, join
+from airflow_tfsub.agent.store import Entry, Source, join
+from airflow_tfsub.models.events import Scalar, scalars
 
 log = logging.getLogger(__name__)
 
@@ -18,30 +18,43 @@ log = logging.getLogger(__name__)
 Metrics = dict[str, float | None]
 
 METRICS_FILE = "metrics.json"
-_WINDOW_BYTES = 1 << 20
-_HEADER_BYTES, _FOOTER_BYTES = 12, 4
 
 
 def read_metrics(store: Source, log_dir: str, since: float = 0) -> Metrics:
     """The last value of each scalar, under metrics.json's values. Files older than `since` are another job's."""
-    files = [file for file in store.walk(log_dir) if file.modified >= since and "workertemp_" not in file.name]
-    latest: dict[str, tuple[float, float]] = {}
-    for file in files:
-        if "tfevents" in posixpath.basename(file.name):
-            for tag, when, value in _scalars(store, join(log_dir, file.name)):
-                name = _name(posixpath.dirname(file.name), tag)
-                if name not in latest or when >= latest[name][0]:
-                    latest[name] = (when, value)
-    found = {name: _as_meant(value) for name, (_, value) in latest.items()}
-    if any(file.name == METRICS_FILE for file in files):
-        found.update(_reported(store, join(log_dir, METRICS_FILE)))
+    files = own_files(store, log_dir, since)
+    latest: dict[str, Scalar] = {}
+    for scalar in scalars(store, log_dir, files):
+        if scalar.name not in latest or scalar.time >= latest[scalar.name].time:
+            latest[scalar.name] = scalar
+    found = {name: _as_meant(scalar.value) for name, scalar in latest.items()}
+    found.update((name, history[-1]) for name, history in histories(store, log_dir, files).items())
     return {name: value if math.isfinite(value) else None for name, value in sorted(found.items())}
+
+
+def own_files(store: Source, log_dir: str, since: float) -> list[Entry]:
+    return [file for file in store.walk(log_dir) if file.modified >= since and "workertemp_" not in file.name]
+
+
+def histories(store: Source, log_dir: str, files: list[Entry]) -> dict[str, list[float]]:
+    """What metrics.json holds. A number is a history of one."""
+    if not any(file.name == METRICS_FILE for file in files):
+        return {}
+    uri = join(log_dir, METRICS_FILE)
+    try:
+        data = json.loads(store.read(uri))
+    except ValueError:
+        data = None
+    if not isinstance(data, dict):
+        log.warning('%s is ignored: it must be a JSON object, such as {"accuracy": 0.97}.', uri)
+        return {}
+    return dict(_flatten(data, ""))
 
 
 def given_metrics(data: Mapping[str, object]) -> Metrics:
     """Another task's, by the same rules as a metrics.json."""
     lacking: Metrics = {name: None for name, value in data.items() if value is None}
-    return lacking | {name: value if math.isfinite(value) else None for name, value in _flatten(data, "")}
+    return lacking | {name: each[-1] if math.isfinite(each[-1]) else None for name, each in _flatten(data, "")}
 
 
 def _as_meant(value: float) -> float:
@@ -54,74 +67,17 @@ def _as_meant(value: float) -> float:
     return value
 
 
-def _name(run: str, tag: str) -> str:
-    """Keras's TensorBoard callback gets the names of its `history`: accuracy, val_accuracy."""
-    if posixpath.basename(run) in ("train", "validation"):
-        prefix = "val_" if run.endswith("validation") else ""
-        run, tag = posixpath.dirname(run), prefix + tag.removeprefix("epoch_")
-    return f"{run}/{tag}" if run else tag
-
-
-def _reported(store: Source, uri: str) -> dict[str, float]:
-    try:
-        data = json.loads(store.read(uri))
-    except ValueError:
-        data = None
-    if not isinstance(data, dict):
-        log.warning('%s is ignored: it must be a JSON object, such as {"accuracy": 0.97}.', uri)
-        return {}
-    return dict(_flatten(data, ""))
-
-
-def _flatten(data: Mapping[str, object], prefix: str) -> Iterator[tuple[str, float]]:
+def _flatten(data: Mapping[str, object], prefix: str) -> Iterator[tuple[str, list[float]]]:
     for name, value in data.items():
         # A list is a history, as in json.dump(model.fit(...).history).
-        last = value[-1] if isinstance(value, list) and value else value
-        if isinstance(last, dict):
-            yield from _flatten(last, f"{prefix}{name}/")
-        elif isinstance(last, int | float | str) and not isinstance(last, bool):
-            try:
-                yield prefix + name, float(last)
-            except (ValueError, OverflowError):
-                continue
+        history = value if isinstance(value, list) and value else [value]
+        if isinstance(history[-1], dict):
+            yield from _flatten(history[-1], f"{prefix}{name}/")
+        elif _number(history[-1]) is not None:
+            yield prefix + name, [number for number in map(_number, history) if number is not None]
 
 
-def _scalars(store: Source, uri: str) -> Iterator[tuple[str, float, float]]:
-    from google.protobuf.message import DecodeError
-    from tensorboard.compat.proto.event_pb2 import Event
-
-    plugins: dict[str, str] = {}
-    for record in _records(store, uri):
-        try:
-            event = Event.FromString(record)
-        except DecodeError:
-            return
-        for value in event.summary.value:
-            # Only a tag's first event has to name its plugin.
-            plugin = plugins.setdefault(value.tag, value.metadata.plugin_data.plugin_name)
-            if value.HasField("simple_value"):
-                yield value.tag, event.wall_time, value.simple_value
-            elif plugin == "scalars":
-                tensor = value.tensor
-                layout = {4: "<f", 8: "<d"}.get(len(tensor.tensor_content))
-                numbers = struct.unpack(layout, tensor.tensor_content) if layout else ()
-                for number in (*numbers, *tensor.float_val, *tensor.double_val)[:1]:
-                    yield value.tag, event.wall_time, number
-
-
-def _records(store: Source, uri: str) -> Iterator[bytes]:
-    """The small records of a TFRecord file, up to where a killed writer left off. Large ones are never scalars."""
-    offset = 0
-    while len(window := store.read(uri, offset, _WINDOW_BYTES)) >= _HEADER_BYTES:
-        position = 0
-        while position + _HEADER_BYTES <= len(window):
-            start = position + _HEADER_BYTES
-            end = start + int.from_bytes(window[position : position + 8], "little")
-            if end <= len(window):
-                yield window[start:end]
-            elif len(window) < _WINDOW_BYTES or end > 1 << 40:
-                return
-            elif position:
-                break
-            position = end + _FOOTER_BYTES
-        offset += position
+def _number(value: object) -> float | None:
+    with contextlib.suppress(ValueError, OverflowError):
+        return float(value) if isinstance(value, int | float | str) and not isinstance(value, bool) else None
+    return None

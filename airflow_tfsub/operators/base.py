@@ -40,6 +40,7 @@ class TfsubOperator(BaseOperator):
             )
         super().__init__(**kwargs)
         self.conn_id = conn_id
+        self._result: Mapping[str, Any] = {}
 
     @property
     def from_mapping(self) -> bool:
@@ -56,6 +57,16 @@ class TfsubOperator(BaseOperator):
         for secret in _URL_SECRET.findall(rendered) if isinstance(rendered, str) else ():
             mask_secret(secret)
         return rendered
+
+    def data_flow(self) -> tuple[Iterable[Any], Iterable[Any]]:
+        """What it reads and what it has written so far: URIs, other tasks' outputs, or None."""
+        return (), ()
+
+    def get_openlineage_facets_on_start(self) -> Any:
+        """OpenLineage asks this again when the task has ended."""
+        from airflow_tfsub.hooks.lineage import lineage_of
+
+        return lineage_of(*self.data_flow(), self.dag_folder or ".")
 
     def emit(self, line: str) -> None:
         self.log.info("%s", masked(line))

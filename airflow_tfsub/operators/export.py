@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from airflow.sdk.exceptions import AirflowSkipException
 
 from airflow_tfsub.errors import ModelRejected, SpecError
-from airflow_tfsub.operators.base import naming, no_useless_retries, template_fields
+from airflow_tfsub.hooks import assets, display
+from airflow_tfsub.operators.base import naming, no_useless_retries, template_fields, without_templates
 from airflow_tfsub.operators.job import COMMON_ARGUMENTS, DEFAULT_RESOURCES, JobOperator
 from airflow_tfsub.spec import values
 from airflow_tfsub.spec.base import LATER
@@ -72,8 +73,18 @@ class ModelExportOperator(JobOperator):
         self.on_reject = on_reject
         self.keep = keep
         self.legacy_keras = legacy_keras
+        given = self.early_arguments(self.ARGUMENTS)
         with naming(self.task_id):
-            self.check(self.early_arguments(self.ARGUMENTS), self.dag_folder)
+            self.check(given, self.dag_folder)
+        if not self.from_mapping:
+            self.outlets = assets.with_model(self.outlets, given["name"])
+
+    @classmethod
+    def partial(cls, **kwargs: Any) -> Any:
+        partial = super().partial(**kwargs)
+        name = without_templates(kwargs.get("name", LATER))
+        partial.kwargs["outlets"] = assets.with_model(partial.kwargs.get("outlets"), name)
+        return partial
 
     @classmethod
     def check(cls, given: Mapping[str, Any], folder: str | None) -> JobSpec:
@@ -83,6 +94,12 @@ class ModelExportOperator(JobOperator):
         job = {name: value for name, value in given.items() if name not in _OWN}
         job = {"input_path": LATER, **job, "resources": job["resources"] or DEFAULT_RESOURCES}
         return super().check({**job, "command": LATER if job["command"] is None else job["command"]}, folder)
+
+    def data_flow(self) -> tuple[Iterable[Any], Iterable[Any]]:
+        from airflow_tfsub.release.conversion import source_of
+
+        source = source_of(self.model)
+        return [source.get("saved_model_path") if isinstance(source, Mapping) else source], [self._result.get("uri")]
 
     def execute(self, context: Context) -> dict[str, Any]:
         from airflow_tfsub.release import conversion
@@ -131,6 +148,7 @@ class ModelExportOperator(JobOperator):
 
         given, run = self.arguments(_OWN) | {"model": model}, dataclasses.asdict(self.origin(context, site))
         folder, due = self.dag_folder or ".", context["dag_run"].run_after
+        display.leave(context["ti"], display.MODELS_KEY, self.conn_id)
         try:
             result = export_model(site, given, folder, run, due, stores, self.emit)
         except ModelRejected as error:
@@ -138,4 +156,6 @@ class ModelExportOperator(JobOperator):
                 raise AirflowSkipException(str(error)) from None
             raise
         self.log.info("Published %(name)s version %(version)s at %(uri)s", result)
+        self._result = result
+        assets.announce(context, self.outlets, {**result, "conn_id": self.conn_id})
         return result

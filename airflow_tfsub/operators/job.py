@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from airflow_tfsub.hooks.display import JOB_LINKS
 from airflow_tfsub.hooks.masking import secret_variables
 from airflow_tfsub.operators.base import no_useless_retries
 from airflow_tfsub.operators.launching import Duration, LaunchingOperator
@@ -29,6 +30,7 @@ COMMON_ARGUMENTS = (
 
 class JobOperator(LaunchingOperator):
     TRAINING: ClassVar[bool]
+    operator_extra_links = JOB_LINKS
 
     def __init__(
         self,
@@ -73,6 +75,10 @@ class JobOperator(LaunchingOperator):
         """The job, and the folder at which its requirements' paths start."""
         return self.check(self.arguments(self.ARGUMENTS), folder), folder
 
+    def data_flow(self) -> tuple[Iterable[Any], Iterable[Any]]:
+        inputs, outputs = flow_of(self._result)
+        return [self.input_path, *inputs], [*outputs, self.output_path and self._result.get("output_path")]
+
     def execute(self, context: Context) -> dict[str, Any]:
         began = time.time()
         with no_useless_retries():
@@ -97,3 +103,8 @@ class JobOperator(LaunchingOperator):
         job = self.patiently(lambda: start(site, self.origin(context, site), this_try, prepare))
         watch = JobWatch(conn_id=self.conn_id, job=job.name, watcher=this_try.id, until_submitted=not self.wait)
         return self.wait_for(watch, context, began)
+
+
+def flow_of(result: Mapping[str, Any]) -> tuple[list[Any], list[Any]]:
+    """A job's inputs and its main output. Each has a folder for data, which one that saves a model seldom uses."""
+    return result.get("inputs", []), [result.get("saved_model_path") or result.get("output_path")]

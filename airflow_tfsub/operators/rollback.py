@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from typing import TYPE_CHECKING, Any
 
+from airflow_tfsub.hooks.display import SERVICE_LINKS
 from airflow_tfsub.operators.base import naming, no_useless_retries, template_fields
 from airflow_tfsub.operators.hosting import watch_of
 from airflow_tfsub.operators.launching import Duration
@@ -27,6 +28,7 @@ class ModelRollbackOperator(WaitingOperator):
     """
 
     template_fields = template_fields(*_ARGUMENTS)
+    operator_extra_links = SERVICE_LINKS
     ui_color = "#dae8fc"
 
     def __init__(

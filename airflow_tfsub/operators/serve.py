@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from airflow_tfsub.hooks.display import SERVICE_LINKS
 from airflow_tfsub.operators.base import naming, no_useless_retries, template_fields
 from airflow_tfsub.operators.hosting import COMMON_ARGUMENTS, HostingOperator, watch_of
 from airflow_tfsub.spec.service import ServiceSpec
@@ -26,6 +27,7 @@ class ModelServeOperator(HostingOperator):
         *("model", "replicas", "server", "grpc_port", "sample", "code", "command", "health_path", "sample_path"),
     )
     template_fields = template_fields(*ARGUMENTS)
+    operator_extra_links = SERVICE_LINKS
 
     def __init__(
         self,
@@ -57,6 +59,13 @@ class ModelServeOperator(HostingOperator):
     @classmethod
     def check(cls, given: Mapping[str, Any], folder: str | None) -> ServiceSpec:
         return ServiceSpec.parse(given)
+
+    def data_flow(self) -> tuple[Iterable[Any], Iterable[Any]]:
+        from airflow_tfsub.models.repository import Repository
+
+        if model := self._result.get("model"):
+            return [Repository(self.site().workspace).uri(model, self._result["version"])], ()
+        return [self.model] if isinstance(self.model, Mapping) else [], ()
 
     def execute(self, context: Context) -> dict[str, Any]:
         from airflow_tfsub.serving.rollouts import serve

@@ -6,6 +6,7 @@ import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from airflow_tfsub.hooks.display import Link
 from airflow_tfsub.operators.base import naming, no_useless_retries, template_fields
 from airflow_tfsub.operators.hosting import COMMON_ARGUMENTS, HostingOperator, watch_of
 from airflow_tfsub.spec.service import BoardSpec
@@ -23,6 +24,7 @@ class TensorBoardOperator(HostingOperator):
 
     ARGUMENTS = (*COMMON_ARGUMENTS, "log_dir")
     template_fields = template_fields(*ARGUMENTS)
+    operator_extra_links = (Link("TensorBoard", "endpoint"),)
 
     def __init__(self, *, log_dir: str | Mapping[str, Any] | Any = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)

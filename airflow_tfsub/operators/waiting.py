@@ -38,7 +38,12 @@ class WaitingOperator(TfsubOperator):
         default = conf.getboolean("operators", "default_deferrable", fallback=False)
         self.deferrable = default if deferrable is None else deferrable
         self._watch: Watch | None = None
+        self._task: Any = None
         self._killed = False
+
+    @property
+    def links(self) -> dict[str, str]:
+        return self._watch.links if self._watch else {}
 
     def limits(self) -> dict[str, float]:
         """Seconds from the task's start, by the argument that sets them."""
@@ -48,7 +53,7 @@ class WaitingOperator(TfsubOperator):
         if watch.deadline is None and (limits := self.limits()):
             watch.limit = min(limits, key=limits.__getitem__)
             watch.deadline = began + limits[watch.limit]
-        with self.watching(watch):
+        with self.watching(watch, context):
             while (result := self.look()) is None:
                 if self.deferrable:
                     self._defer(watch, context)
@@ -71,12 +76,15 @@ class WaitingOperator(TfsubOperator):
         if self._killed:
             self._watch.give_up(_STOPPED)
             raise JobInterrupted(f"{_STOPPED} What it had started was cancelled.")
-        return self._watch.poll(self.emit)
+        result = self._watch.poll(self.emit, self._task)
+        self._result = result or {}
+        return result
 
     @contextlib.contextmanager
-    def watching(self, watch: Watch) -> Iterator[None]:
-        self._watch = watch
+    def watching(self, watch: Watch, context: Context) -> Iterator[None]:
+        self._watch, self._task = watch, context.get("ti")
         try:
+            watch.introduce(self._task)
             yield
         except (TaskDeferred, AirflowRescheduleException):
             raise
@@ -102,7 +110,7 @@ class WaitingOperator(TfsubOperator):
             task = context["ti"]
             stored = task.xcom_pull(task_ids=task.task_id, key=WATCH_KEY, map_indexes=task.map_index)
             if stored and next_method != "execute_complete":
-                stack.enter_context(self.watching(Watch.from_json(stored)))
+                stack.enter_context(self.watching(Watch.from_json(stored), context))
             elif stored and next_kwargs and next_kwargs["event"]["watch"] != stored:
                 # After a clear, the old try's last event can reach the new one: SQLite reuses a trigger's id.
                 next_kwargs = {"event": {"watch": stored}}
@@ -112,7 +120,7 @@ class WaitingOperator(TfsubOperator):
         from airflow_tfsub.triggers.watches import Watch
 
         watch = Watch.from_json(event["watch"])
-        with self.watching(watch):
+        with self.watching(watch, context):
             if event.get("unavailable"):
                 raise getattr(errors, event.get("kind", ""), Unavailable)(event["unavailable"])
             if event.get("expired"):

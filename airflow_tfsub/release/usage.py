@@ -73,7 +73,9 @@ def catalogue(workspace: Workspace, name: str) -> list[dict[str, Any]]:
         facts = manifest.model_dump() if manifest else {}
         keys = ("exported_at", "run_at", "metrics", "run", "job", "source", "reasons")
         services = {role: [s for s, number in used.items() if number == version] for role, used in roles.items()}
-        return {"name": name, "version": version, "uri": uri, **services, **{key: facts.get(key) for key in keys}}
+        require = {metric: list(map(str, each)) for metric, each in manifest.gate.require.items()} if manifest else {}
+        own = {"name": name, "version": version, "uri": uri, "require": require}
+        return {**own, **services, **{key: facts.get(key) for key in keys}}
 
     rows = [row(n, repository.uri(name, n), repository.manifest(name, n)) for n in reversed(repository.versions(name))]
     return rows + [row(None, repository.rejected_uri(each), each) for each in reversed(repository.rejected(name))]

@@ -42,7 +42,7 @@ class WatchSensor(WaitingOperator, BaseSensorOperator):
             watch.interval = self.poke_interval
             if self.deferrable:
                 return self.wait_for(watch, context, began)
-            with self.watching(watch):
+            with self.watching(watch, context):
                 return super().execute(context)
 
     def execute_complete(self, context: Context, event: dict[str, Any]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from airflow_tfsub.operators.base import naming, template_fields
@@ -32,6 +33,9 @@ class DataSensor(WatchSensor):
         self.marker = marker
         with naming(self.task_id):
             DataWait.parse(self.early_arguments(_ARGUMENTS))
+
+    def data_flow(self) -> tuple[Iterable[Any], Iterable[Any]]:
+        return [self.path], ()
 
     def make_watch(self, context: Context) -> Watch:
         from airflow_tfsub.triggers.watches import PathWatch

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from airflow_tfsub.hooks.display import SERVICE_LINKS
 from airflow_tfsub.operators.base import naming, template_fields
 from airflow_tfsub.sensors.base import WatchSensor
 from airflow_tfsub.spec.waits import ServiceWait
@@ -25,6 +26,7 @@ class ModelServeSensor(WatchSensor):
     """
 
     template_fields = template_fields(*_ARGUMENTS)
+    operator_extra_links = SERVICE_LINKS
 
     def __init__(self, *, service: str | Any = None, version: int | Any = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+from airflow_tfsub.hooks.display import JOB_LINKS
 from airflow_tfsub.operators.base import naming, template_fields
+from airflow_tfsub.operators.job import flow_of
 from airflow_tfsub.sensors.base import WatchSensor
 from airflow_tfsub.spec.waits import JobWait
 
@@ -27,6 +30,7 @@ class TFTrainSensor(WatchSensor):
     """
 
     template_fields = template_fields(*_ARGUMENTS)
+    operator_extra_links = JOB_LINKS
 
     def __init__(self, *, job: str | Any = None, tfjob: str | Any = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -34,6 +38,9 @@ class TFTrainSensor(WatchSensor):
         self.tfjob = tfjob
         with naming(self.task_id):
             JobWait.parse(self.early_arguments(_ARGUMENTS))
+
+    def data_flow(self) -> tuple[Iterable[Any], Iterable[Any]]:
+        return flow_of(self._result)
 
     def make_watch(self, context: Context) -> Watch:
         from airflow_tfsub.training.planning import watch_only

@@ -56,7 +56,9 @@ def is_job(tree: Mapping[str, Any]) -> bool:
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> Flat:
     flat: Flat = {}
     for key, value in tree.items():
-        place = prefix + key
+        place = prefix + (key.lower() if prefix == "roles." else key)
+        if place in flat or any(each.startswith(f"{place}.") for each in flat):
+            raise SpecError(f"{prefix}{key}: it is given twice. Keep one.")
         if place in _SECTIONS:
             if not isinstance(value, Mapping | None):
                 raise SpecError(f"{place}: it needs keys and values, not {values.shown(value)}.")

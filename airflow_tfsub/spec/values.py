@@ -59,8 +59,12 @@ def _passable(value: str) -> str:
     return value
 
 
+def is_name(value: str) -> bool:
+    return bool(_NAME.fullmatch(value))
+
+
 def name(value: object) -> str:
-    if not isinstance(value, str) or not _NAME.fullmatch(value):
+    if not isinstance(value, str) or not is_name(value):
         raise ValueError(
             f"{shown(value)} is not a name. Use up to 63 letters, digits, '_', '.' and '-', and start with a letter "
             "or digit."

@@ -91,6 +91,11 @@ class Revisions(Generic[R]):
             self.last_seen = self._kind.from_bytes(self._store.read(uri), uri)
         return self.last_seen
 
+    def history(self) -> list[R]:
+        """Every revision, the oldest first."""
+        uris = [join(self._uri, entry.name) for entry in self._store.entries(self._uri) if entry.name.endswith(".json")]
+        return [self._kind.from_bytes(self._store.read(uri), uri) for uri in uris]
+
     def save(self, changed: R) -> R | None:
         """Store the next revision. None means that somebody else was first, and nothing was stored."""
         record = changed.but(revision=changed.revision + 1)

@@ -72,11 +72,12 @@ def _how_it_ended(replica: Replica) -> str:
     report, status = replica.report, replica.status
     if report is None or report.stage != plan.ENDED:
         code = status.exit_code if status else None
-        how = (status and status.reason) or ("it vanished" if code is None else f"its agent {_exit(code)}")
+        how = (status and status.reason) or ("it vanished" if code is None else f"its agent {exit_words(code)}")
         return f"ended without a report: {how}."
     why = f": {status.reason}" if status and status.reason else ", by the machine or by somebody on it"
+    taken = status and (status.out_of_memory or status.evicted)
     sentences = {
-        None: f"{_exit(report.exit_code or 0)}{why if status and (status.out_of_memory or status.evicted) else ''}.",
+        None: f"{exit_words(report.exit_code or 0)}{why if taken else ''}.",
         plan.STOPPED: f"was told to stop{why}. {report.message}".strip(),
         plan.PEER_FAILED: "was stopped because another replica had failed.",
         plan.OUT_OF_MEMORY: f"was killed for using too much memory. {report.message}",
@@ -84,7 +85,7 @@ def _how_it_ended(replica: Replica) -> str:
     return sentences.get(report.reason, f"failed: {report.message}")
 
 
-def _exit(code: int) -> str:
+def exit_words(code: int) -> str:
     # A shell turns its command's signal into 128 and up.
     number = -code if code < 0 else code - 128
     if number in list(signal.Signals):

@@ -31,6 +31,7 @@ class Follower:
         self._told: tuple[int, Phase] | None = None
         self._told_why: str | None = None
         self._told_board = 0  # of which attempt
+        self.links: dict[str, str] = {}
         self._news_at, self._relay_at = time.monotonic(), 0.0
 
     @property
@@ -79,11 +80,13 @@ class Follower:
         if board and self._told_board < record.attempt and record.phase != Phase.SUBMITTING and not record.failure:
             with contextlib.suppress(Unavailable):
                 if news := board.news():
-                    self._told_board = record.attempt
+                    self._told_board, self.links["tensorboard"] = record.attempt, board.url() or ""
                     self._emit(news)
 
     def _tell(self, record: JobRecord) -> None:
         news = (record.attempt, record.phase)
+        if record.receipt and self._job.site.backend.has_pages:
+            self.links["cluster"] = record.receipt.url
         if news != self._told and record.phase in (Phase.QUEUED, Phase.STARTING, Phase.RUNNING, Phase.STOPPING):
             first = record.receipt and (not self._told or self._told[0] != news[0] or self._told[1] == Phase.SUBMITTING)
             where = f", as {record.receipt.id} ({record.receipt.url})" if record.receipt and first else ""

@@ -49,6 +49,17 @@ class Work:
         return self.spec.manifest is not None and self.spec.manifest.foreign
 
 
+@dataclass(frozen=True)
+class LastSeen:
+    """What the cluster said of a replica whose own report does not tell. It will have forgotten that soon."""
+
+    host: str | None
+    exit_code: int | None
+    reason: str | None
+    restarts: int
+    failed: bool
+
+
 class JobRecord(Revised):
     name: str
     origin: Origin
@@ -66,6 +77,7 @@ class JobRecord(Revised):
     since: float = 0  # when the phase began
     spent: float = 0  # of `timeout`, before that
     silent: dict[str, tuple[float, float]] = {}  # by replica, an old heartbeat and when it was first found so
+    last_seen: dict[str, LastSeen] = {}
     failure: Failure | None = None
     restart: bool = False  # once it has stopped
     previous_failure: Failure | None = None
@@ -88,7 +100,7 @@ class JobRecord(Revised):
 
     def next_attempt(self, now: float, **changes: Any) -> JobRecord:
         fresh: dict[str, Any] = {"failure": None, "restart": False, "previous_failure": self.failure, "publisher": None}
-        fresh |= {"receipt": None, "silent": {}, **changes}
+        fresh |= {"receipt": None, "silent": {}, "last_seen": {}, **changes}
         return self.entering(
             Phase.SUBMITTING, now, attempt=self.attempt + 1, launch=launch_name(self.origin.prefix), **fresh
         )

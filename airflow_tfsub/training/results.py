@@ -6,7 +6,7 @@ import dataclasses
 import logging
 from typing import Any
 
-from airflow_tfsub.agent.store import ARRIVING, MARKER, join
+from airflow_tfsub.agent.store import ARRIVING, MARKER, Store, join
 from airflow_tfsub.backends.site import Site
 from airflow_tfsub.bundle.shelf import hash_of
 from airflow_tfsub.errors import ScriptCannotRun, SpecError
@@ -72,6 +72,18 @@ def tidy(site: Site, record: JobRecord) -> None:
         site.workspace.store.delete(paths.snapshots_folder(site, record.name))
 
 
+def log_folders(site: Site, record: JobRecord) -> list[tuple[Store, str]]:
+    """Those of all attempts that can be read from here."""
+    uris = (str(paths.attempt_uri(site, record, "log_dir", attempt)) for attempt in range(1, record.attempt + 1))
+    stores = site.workspace.stores
+    return [(stores.store(uri, "log_dir"), uri) for uri in dict.fromkeys(uris) if paths.is_readable(site, uri)]
+
+
+def logs_since(record: JobRecord) -> float:
+    """Older files in a `log_dir` of the user's own are another job's."""
+    return record.created if record.work.spec.log_dir else 0
+
+
 def _own(record: JobRecord) -> list[str]:
     """The result paths of which each attempt has its own."""
     spec = record.work.spec
@@ -123,11 +135,9 @@ def _check_replaceable(site: Site, draft: str, field: str, record: JobRecord) ->
 def _metrics(site: Site, record: JobRecord) -> Metrics:
     """An attempt that resumes after the last epoch reports nothing new, so earlier ones count too."""
     metrics: Metrics = {}
-    folders = (str(paths.attempt_uri(site, record, "log_dir", attempt)) for attempt in range(1, record.attempt + 1))
-    since = record.created if record.work.spec.log_dir else 0
-    for uri in [uri for uri in dict.fromkeys(folders) if paths.is_readable(site, uri)]:
+    for store, uri in log_folders(site, record):
         try:
-            metrics.update(read_metrics(site.workspace.stores.store(uri, "log_dir"), uri, since))
+            metrics.update(read_metrics(store, uri, logs_since(record)))
         except OSError as error:
             # An earlier attempt's values must not pass for the last one's.
             log.warning("The job has no metrics, because %s cannot be read: %s", uri, error)

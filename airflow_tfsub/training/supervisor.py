@@ -171,6 +171,9 @@ class Job:
         decision = decide(record, view, now)
         waits = decision.phase in (Phase.QUEUED, Phase.STARTING)
         self.waiting = view.observation.reason if waits and view.observation else None
+        seen = record.last_seen | view.last_seen(record.work.reporting)
+        if decision.phase != record.phase or any(each.restarts for each in seen.values()):
+            record = record.but(last_seen=seen)
         if decision.phase == record.phase:
             return record
         return record.entering(decision.phase, now, failure=decision.failure, restart=decision.restart)

@@ -15,10 +15,12 @@ from airflow_tfsub.backends.site import Site
 from airflow_tfsub.errors import Unavailable
 from airflow_tfsub.storage.records import read_report
 from airflow_tfsub.training.paths import attempt_folder
-from airflow_tfsub.training.record import JobRecord
+from airflow_tfsub.training.record import JobRecord, LastSeen
 
 # A shell turns its command's signal into 128 and up.
 KILLED = (-signal.SIGKILL, 128 + signal.SIGKILL)
+# Of so many replicas a record keeps what the cluster said.
+MOST_SEEN = 200
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,14 @@ class View:
     observation: Observation | None  # None while the backend does not answer
     replicas: list[Replica]
     silence: str | None = None  # why there is no observation
+
+    def last_seen(self, reporting: bool) -> dict[str, LastSeen]:
+        """Of all replicas that have no reports, or else of those that have failed."""
+        chosen = [(each, each.status) for each in self.replicas if each.status and (each.failed or not reporting)]
+        return {
+            each.name: LastSeen(status.host, status.exit_code, status.reason, status.restarts, each.failed)
+            for each, status in chosen[:MOST_SEEN]
+        }
 
 
 # Reports by the state that their file was in.

@@ -67,7 +67,7 @@ class WatchTrigger(BaseTrigger):
         """The event's content, or the least and the most seconds until the next look."""
         watch = self._open()
         try:
-            if watch.poll(self._emit) is not None:
+            if watch.poll(self._emit, self.task_instance) is not None:
                 return {}
         except Unavailable as error:
             return {"unavailable": str(error), "kind": type(error).__name__}

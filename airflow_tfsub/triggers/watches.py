@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from airflow_tfsub.agent.plan import BUILTIN, TENSORFLOW_SERVING
 from airflow_tfsub.agent.staging import is_data
 from airflow_tfsub.agent.store import is_moving, join
 from airflow_tfsub.backends.site import Site
 from airflow_tfsub.errors import FormatError, JobInterrupted
-from airflow_tfsub.hooks import masking
+from airflow_tfsub.hooks import display, masking
 from airflow_tfsub.hooks.connections import shared_site_for, site_for
 from airflow_tfsub.serving.service import Service
 from airflow_tfsub.storage.records import Failure
@@ -35,6 +37,7 @@ class Watch(ABC):
     deadline: float | None = None
     limit: str | None = None
     not_before: float = 0  # when the task may be resumed
+    links: dict[str, str] = field(default_factory=dict)  # URLs for Airflow's UI, as far as they are known
 
     def __post_init__(self) -> None:
         self._outage = Outage()
@@ -68,9 +71,15 @@ class Watch(ABC):
     def give_up(self, why: str) -> None:  # noqa: B027 - a sensor that only looks has nothing to undo
         """Leave nothing running that only this task wanted."""
 
-    def poll(self, emit: Emit) -> dict[str, Any] | None:
-        """The result, or None if it is not there yet. A passing fault is no verdict."""
-        return self._outage.ride_out(lambda: self.look(emit), emit)
+    def introduce(self, task: Any) -> None:  # noqa: B027
+        """Tell Airflow's UI what this task instance waits for."""
+
+    def poll(self, emit: Emit, task: Any = None) -> dict[str, Any] | None:
+        """The result, or None if it is not there yet. A passing fault is no verdict. `task` gets any new links."""
+        before = dict(self.links)
+        result = self._outage.ride_out(lambda: self.look(emit), emit)
+        display.show_links(task, before, self.links)
+        return result
 
     def to_json(self) -> dict[str, Any]:
         kind = next(name for name, kind in _KINDS.items() if isinstance(self, kind))
@@ -78,7 +87,7 @@ class Watch(ABC):
 
     @staticmethod
     def from_json(data: dict[str, Any], one_of_many: bool = False) -> Watch:
-        fields = dict(data)
+        fields = copy.deepcopy(data)
         if fields.pop("format_version") > FORMAT_VERSION:
             raise FormatError("This task was deferred by a newer airflow-tfsub. Upgrade it on every Airflow machine.")
         watch = _KINDS[fields.pop("kind")](**fields)
@@ -114,6 +123,9 @@ class JobWatch(Watch):
     def is_stirred(self) -> bool:
         return self._opened is not None and self._opened.sighting.is_stirred
 
+    def introduce(self, task: Any) -> None:
+        display.leave(task, display.JOB_KEY, {"format_version": 1, "conn_id": self.conn_id, "job": self.job})
+
     def look(self, emit: Emit) -> dict[str, Any] | None:
         if not self._follower:
             masking.restore(self._job.load().work)
@@ -123,7 +135,10 @@ class JobWatch(Watch):
                 emit(f"Job {self.job} is submitted.")
                 return {"job": self.job, "conn_id": self.conn_id}
         self._follower = self._follower or Follower(self._job, emit)
-        result = self._follower.poll()
+        try:
+            result = self._follower.poll()
+        finally:
+            self.links.update(self._follower.links)
         return result and {**result, "conn_id": self.conn_id}
 
     def give_up(self, why: str) -> None:
@@ -150,6 +165,9 @@ class ServiceWatch(Watch):
     def look(self, emit: Emit) -> dict[str, Any] | None:
         service = Service(self.site, self.service)
         result = service.poll(self.rollout, self.version)
+        record = service.revisions.last_seen
+        if result or (record and record.live and "endpoint" not in self.links):
+            self.links["endpoint"] = _page_of(result or service.status())
         if self.until_submitted and service.is_submitted():
             return {"name": self.service, "version": self.version, "rollout": self.rollout, "conn_id": self.conn_id}
         news = (
@@ -181,6 +199,12 @@ class PathWatch(Watch):
             if not any(map(is_data, names)) or is_moving(names):
                 return None
         return {"uri": self.uri} if found else None
+
+
+def _page_of(service: dict[str, Any]) -> str:
+    """A model server has none at its root."""
+    path = f"/v1/models/{service['model']}" if service.get("server") in (BUILTIN, TENSORFLOW_SERVING) else "/"
+    return f"{service['endpoints'][0]}{path}" if service["endpoints"] else ""
 
 
 _KINDS: dict[str, type[Watch]] = {"job": JobWatch, "service": ServiceWatch, "path": PathWatch}

@@ -16,12 +16,16 @@ def parse_arguments() -> argparse.Namespace:
     for folder in ("--data", "--checkpoints", "--logs", "--export"):
         parser.add_argument(folder, required=True)
     parser.add_argument("--epochs", type=int, default=12)
+    parser.add_argument("--rate", type=float, default=0.005)
+    parser.add_argument("--label", help="a word for this run, which is printed")
     parser.add_argument("--pause", type=float, default=0, help="seconds after each epoch, to leave time to interfere")
     return parser.parse_args()
 
 
 def main() -> None:
     arguments = parse_arguments()
+    if arguments.label:
+        print(f"Label: {arguments.label}")
     strategy = tf.distribute.MultiWorkerMirroredStrategy()
     is_chief = strategy.extended.should_checkpoint
     data = dict(np.load(Path(arguments.data, "digits.npz")))
@@ -31,7 +35,7 @@ def main() -> None:
         pixels = tf.keras.Input((64,), name="pixels")
         hidden = tf.keras.layers.Dense(128, activation="relu")(pixels)
         model = tf.keras.Model(pixels, tf.keras.layers.Dense(10, activation="softmax")(hidden))
-        optimizer = tf.keras.optimizers.Adam(0.005)
+        optimizer = tf.keras.optimizers.Adam(arguments.rate)
         optimizer.build(model.trainable_variables)
 
     def own_share(context: tf.distribute.InputContext) -> tf.data.Dataset:
@@ -60,7 +64,7 @@ def main() -> None:
     events = tf.summary.create_file_writer(arguments.logs) if is_chief else tf.summary.create_noop_writer()
     batches = iter(strategy.distribute_datasets_from_function(own_share))
     while epoch < arguments.epochs:
-        loss = np.mean([step(batches) for _ in range(len(data["y_train"]) // BATCH)])
+        loss = np.mean([step(batches) for _ in range(max(1, len(data["y_train"]) // BATCH))])
         epoch.assign_add(1)
         if is_chief:
             manager.save()

@@ -27,6 +27,7 @@ class Airflow:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         self.home, self.url, self.servers, self.headers = home, f"http://127.0.0.1:{port}", {}, {}
+        self.login = None  # a user's name and password, where not all are admins
         self.workspaces = [home / "tfsub", home / "elsewhere"]
         settings = {
             "CORE__DAGS_FOLDER": Path(__file__).with_name("dags"),
@@ -66,7 +67,7 @@ class Airflow:
     def start_servers(self):
         for name in SERVERS:
             self.start_server(name)
-        self.headers = {"Authorization": f"Bearer {eventually(self._token, 240, 0.5)}"}
+        self.headers = {"Authorization": f"Bearer {eventually(lambda: self.token(self.login), 240, 0.5)}"}
 
     def start_server(self, name, kind=None):
         with (self.home / f"{name}.log").open("ab") as log:
@@ -90,9 +91,9 @@ class Airflow:
         argv = [Path(sys.executable).with_name("tfsub"), *arguments]
         return subprocess.run(argv, env=self.env | env, capture_output=True, text=True)
 
-    def _token(self):
+    def token(self, login):
         try:
-            return http(f"{self.url}/auth/token")[1]["access_token"]
+            return http(f"{self.url}/auth/token", login, {"Content-Type": "application/json"})[1]["access_token"]
         except OSError:
             return None
 
@@ -101,6 +102,9 @@ class Airflow:
         status, answer = http(url, body, {**self.headers, "Content-Type": "application/json"}, method)
         assert status < 300, answer
         return answer
+
+    def runs(self, dag):
+        return [DagRun(self, dag, run["dag_run_id"]) for run in self.call(f"dags/{dag}/dagRuns")["dag_runs"]]
 
     def trigger(self, dag, folder, run_id=None, **conf):
         run, conf = DagRun(self, dag, run_id or uuid.uuid4().hex), {**conf, "folder": str(folder)}
@@ -128,6 +132,13 @@ class DagRun:
     def result(self, name, index=-1):
         path = f"{self.path}/taskInstances/{name}/xcomEntries/return_value?map_index={index}"
         return self.airflow.call(path)["value"]
+
+    def links(self, name):
+        return {
+            title: url
+            for title, url in self.airflow.call(f"{self.path}/taskInstances/{name}/links")["extra_links"].items()
+            if url
+        }
 
     def log(self, name):
         """All that the task's log files hold, the triggerer's included, with each error as `Class: message`."""

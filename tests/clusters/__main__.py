@@ -34,7 +34,12 @@ def steps(name, marks, full):
 
 def on_this_machine(full):
     here = "not yarn and not kubernetes" + ("" if full else " and not slow")
-    others = [] if FAULTS_ONLY else [["-m", f"backend and {here}", "-n", "2"]]
+    ours = ["-m", f"(backend or compose or slow) and not faults and {here}", "-n", "2", "--dist", "loadgroup"]
+    others = [] if FAULTS_ONLY else [ours]
+    if others:
+        tools.compose()
+    if others and full:
+        tools.hadoop_jars()
     for arguments in (*others, ["-m", f"faults and not remote and {here}"]):
         check(subprocess.run([sys.executable, tools.ROOT / "tests" / "isolate.py", *PYTEST, *arguments]).returncode)
 

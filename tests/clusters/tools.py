@@ -11,6 +11,7 @@ ROOT = Path(__file__).parents[2]
 CACHE = ROOT / ".cache"
 WEED = CACHE / "seaweedfs" / "bin" / "weed"
 POSTGRES = CACHE / "postgres" / "bin"
+COMPOSE = CACHE / "compose" / "bin" / "docker-compose"
 KSERVE = CACHE / "kserve"
 SKEIN = CACHE / "skein"
 # Debian's package for each program.
@@ -64,6 +65,11 @@ def seaweedfs():
 def postgres():
     if not (POSTGRES / "postgres").exists():
         conda(POSTGRES.parent, "postgresql=17")
+
+
+def compose():
+    if not COMPOSE.exists():
+        conda(COMPOSE.parents[1], "docker-compose")
 
 
 def kserve():

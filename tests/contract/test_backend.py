@@ -19,7 +19,7 @@ from airflow_tfsub.release.export import export_model
 from airflow_tfsub.serving.service import Service
 from airflow_tfsub.spec.resources import Resources
 from tests.release.support import serve
-from tests.support import DIGITS, DIGITS_COMMAND, eventually, http
+from tests.support import DIGITS, DIGITS_COMMAND, ailments, eventually, http
 
 pytestmark = pytest.mark.backend
 
@@ -151,3 +151,8 @@ def test_from_data_to_a_prediction_through_a_crash(jobs, site):
     assert (status, sum(answer["predictions"][0])) == (200, pytest.approx(1))
     Service(site, "digits").stop()
     assert not site.backend.launches()
+
+
+def test_the_doctor_finds_nothing_wrong_and_leaves_nothing(site):
+    assert (ailments(site), site.backend.launches()) == ({}, {})
+    assert not [entry for entry in site.workspace.store.entries(site.workspace.uri) if entry.name.startswith(".")]

@@ -2,8 +2,6 @@
 
 import pytest
 
-from tests.airflow_tasks.live import DagRun
-
 pytestmark = [pytest.mark.faults, pytest.mark.timeout(2400)]
 
 
@@ -14,10 +12,7 @@ def test_mapped_tasks_in_a_backfill(case):
     case.airflow.call("backfills", {"dag_id": "backfilled", **dates, "dag_run_conf": conf})
     case.until(lambda: len(case.starts) == len(case.jobs()) == 4)
     case.finish()
-    runs = [
-        DagRun(case.airflow, "backfilled", run["dag_run_id"])
-        for run in case.airflow.call("dags/backfilled/dagRuns")["dag_runs"]
-    ]
+    runs = case.airflow.runs("backfilled")
     assert [run.end() for run in runs] == [{"train": ("success", 1)}] * 2
     saved = sorted(case.weights(run.result("train", index)).split()[0] for run in runs for index in (0, 1))
     assert saved == [f"day2020010{day}{each}0" for day in (1, 2) for each in "ab"]

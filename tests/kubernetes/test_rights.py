@@ -5,7 +5,7 @@ import pytest
 from airflow_tfsub import errors
 from tests.clusters.kube import RBAC, documented_rules
 from tests.kubernetes.support import start, tfjob
-from tests.support import eventually
+from tests.support import ailments, eventually
 
 pytestmark = pytest.mark.kubernetes
 
@@ -49,6 +49,6 @@ def test_a_missing_crd_names_both_ways_out(kube):
         errors.SpecError, match=r'Install Kubeflow\'s training operator, or set "controller": "indexed-jobs"'
     ):
         kube.through(without_tfjobs).run(command="true")
-    assert " takes TFJobs at https://" in kube.site.backend.describe()
+    assert "Install Kubeflow's training operator" in ailments(kube.through(without_tfjobs).site)["CRD"]
     kube.grant(documented_rules("Indexed Jobs"))
     assert kube.through(without_tfjobs, controller="indexed-jobs").run(command="echo ran").said("worker-0") == ["ran"]

@@ -94,3 +94,17 @@ def test_a_mangled_file_gives_a_job_or_an_error_that_names_it(tmp_path_factory, 
     except SpecError as error:
         outcome = str(path) in str(error)
     assert outcome
+
+
+@pytest.mark.parametrize("memory", ["8G", "8g", "8Gi", "8GB", "8 GB", "8192M"])
+@pytest.mark.parametrize("rest", [",vcores=2", " , cpu = 2 ,"])
+def test_each_spelling_of_resources_gives_the_same_job(write, memory, rest):
+    spec, _ = load_job(write(f'command: "true"\nworkers: " 2 "\nresources: memory={memory}{rest}\n'))
+    assert (str(spec.resources), spec.workers.replicas) == ("memory=8192M,vcores=2,gpu=0", 2)
+
+
+def test_a_submarine_role_may_have_a_capital_but_not_two_spellings(write):
+    role = '  {}: {{replicas: 2, resources: "memory=1G", launch_cmd: "true"}}\n'
+    assert load_job(write("roles:\n" + role.format("Worker"))) == load_job(write("roles:\n" + role.format("worker")))
+    with pytest.raises(SpecError, match=r"line 3: roles\.Worker: it is given twice"):
+        load_job(write("roles:\n" + role.format("worker") + role.format("Worker")))

@@ -17,7 +17,7 @@ from airflow_tfsub.serving.status import Status
 from tests.clusters.hadoop.security import PRINCIPAL
 from tests.clusters.hadoop.settings import TEAM, TOKEN_LIFE_SECONDS, TOKEN_RENEWAL_SECONDS, USER
 from tests.release.support import OWN_COMMAND, Load, factor, publish_factor, serve
-from tests.support import DIGITS, DIGITS_COMMAND, Jobs, eventually, take_down
+from tests.support import DIGITS, DIGITS_COMMAND, Jobs, ailments, eventually, take_down
 
 pytestmark = [pytest.mark.yarn, pytest.mark.secured]
 
@@ -37,10 +37,11 @@ def test_the_main_job_runs_past_its_tokens_first_renewal(yarn, cluster, tmp_path
     with_keytab = {"login": None, "kerberos": None, "principal": PRINCIPAL, "keytab": keytab, "service_keytab": keytab}
     site = yarn.open(**with_keytab) if login == "keytab" else yarn.site
     # The test's own view of the cluster logs in now, and keeps its cookies.
-    assert yarn.site.backend.describe()
+    assert ailments(yarn.site) == {}
     yarn.store.make_folder(yarn.root)
     if login == "keytab":
         no_ticket()
+        assert "kinit" in ailments(yarn.open())["login"]
     jobs = Jobs(site, tmp_path)
     data = jobs.run(code=DIGITS, command="python prepare.py --out %output_path%").result
     began = time.monotonic()

@@ -21,12 +21,13 @@ from airflow_tfsub.backends.contract import (
     State,
 )
 from airflow_tfsub.backends.kubernetes import front, object_store, pods, submitting
-from airflow_tfsub.backends.kubernetes.api import JOB, KINDS, POD, TFJOB, Api
+from airflow_tfsub.backends.kubernetes.api import KINDS, POD, TFJOB, Api
+from airflow_tfsub.backends.kubernetes.checks import Checks
 from airflow_tfsub.backends.kubernetes.feeds import Feeds
 from airflow_tfsub.backends.kubernetes.launch_files import launch_files
 from airflow_tfsub.backends.kubernetes.notes import Note, Notes
 from airflow_tfsub.backends.kubernetes.observing import Observer
-from airflow_tfsub.backends.kubernetes.options import INDEXED_JOBS, STOCK_IMAGE, Options
+from airflow_tfsub.backends.kubernetes.options import STOCK_IMAGE, Options
 from airflow_tfsub.backends.kubernetes.pod_logs import PodLogs
 from airflow_tfsub.backends.kubernetes.workloads import Workloads
 from airflow_tfsub.errors import JobFailed, SpecError
@@ -195,10 +196,8 @@ class KubernetesBackend(Backend):
         remote = (*s3.SCHEMES, *(webhdfs.SCHEMES if self._workspace.stores.hdfs else ()))
         return self._workspace.is_real and (scheme_of(uri) in remote or self.sees(uri))
 
-    def describe(self) -> str:
-        kind = JOB if self._options.controller == INDEXED_JOBS else TFJOB
-        submitting.check_cluster(self._api, kind)
-        return f"Kubernetes {self._api.call('GET', '/version')['gitVersion']} takes {kind.name}s at {self._api.host}"
+    def checks(self) -> dict[str, Callable[[], str]]:
+        return Checks(self._api, self._options).all()
 
     def unhonoured(self, launch: Launch) -> list[str]:
         if launch.manifest and launch.manifest.foreign:

@@ -103,7 +103,8 @@ class Observer:
             pod = newest.get(replica)
             gone = pod is None or pod.uid not in uids
             is_server = note.kind == DEPLOYMENT.name
-            replicas[replica] = of_server(pod) if is_server else circumstances.status(replica, owner, pod, gone)
+            status = of_server(pod) if is_server else circumstances.status(replica, owner, pod, gone)
+            replicas[replica] = dataclasses.replace(status, restarts=pod.main.get("restartCount", 0) if pod else 0)
         seen = Observation(State.RUNNING, replicas, overdue or failure, expired=bool(overdue), failed=bool(failure))
         if rejected := [pod.status for pod in present if pod.status.get("reason") == "ApplicationRejected"]:
             reason = f"YuniKorn rejected the job: {rejected[0].get('message')}. Check `queue`."

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 
 from airflow_tfsub.agent.store import in_parallel
-from airflow_tfsub.backends.kubernetes.api import EVENT, KINDS, POD, TFJOB, Api, Kind, Object, Refusal
+from airflow_tfsub.backends.kubernetes.api import DEPLOYMENT, EVENT, KINDS, POD, TFJOB, Api, Kind, Object, Refusal
 from airflow_tfsub.backends.kubernetes.scheduling import API_GROUPS
 from airflow_tfsub.errors import SpecError, Unavailable
 
@@ -22,7 +22,8 @@ Right = tuple[str, Kind, str]
 
 
 def rights_to_follow(kind: Kind) -> list[Right]:
-    return [("get", kind, ""), ("list", POD, ""), ("watch", POD, ""), ("get", POD, "log"), ("list", EVENT, "")]
+    own = [(verb, kind, "") for verb in (["get"] if kind == DEPLOYMENT else ["get", "watch"])]
+    return [*own, ("list", POD, ""), ("watch", POD, ""), ("get", POD, "log"), ("list", EVENT, "")]
 
 
 def check_cluster(api: Api, kind: Kind, scheduler: str | None = None) -> None:

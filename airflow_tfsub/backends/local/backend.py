@@ -10,7 +10,7 @@ import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import psutil
@@ -160,8 +160,14 @@ class LocalBackend(Backend):
     def stages(self, uri: str) -> bool:
         return self.sees(uri)
 
-    def describe(self) -> str:
-        return f"Replicas get Python {self.probe(None, None).python_version}"
+    def checks(self) -> dict[str, Callable[[], str]]:
+        def python() -> str:
+            base = self.probe(None, None)
+            tensorflow = base.packages.get("tensorflow") or base.packages.get("tensorflow-cpu")
+            has = f"TensorFlow {tensorflow}" if tensorflow else "no TensorFlow unless `requirements` name it"
+            return f"Replicas get Python {base.python_version}, with {has}."
+
+        return {"python": python}
 
     def unhonoured(self, launch: Launch) -> list[str]:
         roles = launch.roles.values()

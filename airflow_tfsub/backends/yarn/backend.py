@@ -10,7 +10,7 @@ import logging
 import os
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,7 @@ from airflow_tfsub.backends.contract import (
     as_unavailable,
 )
 from airflow_tfsub.backends.yarn import capacity, service_spec
+from airflow_tfsub.backends.yarn.checks import Checks
 from airflow_tfsub.backends.yarn.ending import let_end
 from airflow_tfsub.backends.yarn.manager import YOUNG_SECONDS, Application, ResourceManager
 from airflow_tfsub.backends.yarn.master_log import MasterLog
@@ -70,6 +71,7 @@ def connect(given: Mapping[str, Any], default_workspace: str, stores: Stores) ->
 
 class YarnBackend(Backend):
     poll_interval = 1.0
+    has_pages = True
 
     def __init__(self, workspace: Workspace, options: Options) -> None:
         self._workspace, self._options = workspace, options
@@ -200,8 +202,8 @@ class YarnBackend(Backend):
     def stages(self, uri: str) -> bool:
         return scheme_of(uri) in webhdfs.SCHEMES or self.sees(uri)
 
-    def describe(self) -> str:
-        return f"Hadoop {'.'.join(map(str, self._services.version()))} takes services at {self._manager.active}"
+    def checks(self) -> dict[str, Callable[[], str]]:
+        return Checks(self._manager, self._workspace.store, self._options.queue).all()
 
     def unhonoured(self, launch: Launch) -> list[str]:
         images = any(role.image for role in launch.roles.values())

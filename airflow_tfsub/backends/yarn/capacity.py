@@ -62,6 +62,18 @@ def _unless_young(manager: ResourceManager) -> Iterator[None]:
         raise
 
 
+def all_queues(manager: ResourceManager) -> list[dict[str, Any]]:
+    return list(_queues(manager.get("/scheduler")["scheduler"]["schedulerInfo"]))
+
+
+def is_called(queue: dict[str, Any], name: str) -> bool:
+    return bool({queue.get("queueName"), queue.get("queuePath")} & {name, f"root.{name}"})
+
+
+def is_leaf(queue: dict[str, Any]) -> bool:
+    return not any(_queues(queue))
+
+
 def describe(asked: dict[str, int]) -> str:
     return ", ".join(
         f"{amount:,} MB" if kind == "memory-mb" else f"{amount:,} {kind}" for kind, amount in asked.items()
@@ -101,9 +113,7 @@ def _size(node: dict[str, Any]) -> collections.Counter[str]:
 
 def _check_queue(launch: Launch, manager: ResourceManager, name: str) -> None:
     """A queue that is not listed may yet be made by a placement rule, so YARN judges that."""
-    root = manager.get("/scheduler")["scheduler"]["schedulerInfo"]
-    paths = {name, f"root.{name}"}
-    queues = [each for each in _queues(root) if {each.get("queueName"), each.get("queuePath")} & paths]
+    queues = [each for each in all_queues(manager) if is_called(each, name)]
     needs: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
     for role in launch.roles.values():
         asked = {kind: amount * role.replicas for kind, amount in amounts(role.resources).items() if kind != "vcores"}

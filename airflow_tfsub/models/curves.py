@@ -1,0 +1,46 @@
+"""Each of a script's metrics over its steps, thinned out so that any number of them fits in memory."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterable
+
+from airflow_tfsub.agent.store import Source
+from airflow_tfsub.models.events import scalars
+from airflow_tfsub.models.metrics import histories, own_files
+
+MOST_POINTS = 600
+
+Point = tuple[int, float]
+
+
+class _Curve:
+    def __init__(self) -> None:
+        self.points: list[Point] = []
+        self._stride, self._count = 1, 0
+
+    def add(self, step: int, value: float) -> None:
+        """A step that comes again, after a restart, replaces all from there on."""
+        if self._count % self._stride:
+            # The newest point is always there, but only until the next.
+            self.points.pop()
+        while self.points and self.points[-1][0] >= step:
+            self.points.pop()
+        self.points.append((step, value))
+        self._count += 1
+        if len(self.points) > MOST_POINTS:
+            self.points, self._stride, self._count = self.points[::2], self._stride * 2, 0
+
+
+def read_curves(folders: Iterable[tuple[Source, str]], since: float = 0) -> dict[str, list[Point]]:
+    """From the attempts' log folders, the oldest first. Events win over a metrics.json, which has no steps."""
+    curves, listed = collections.defaultdict[str, _Curve](_Curve), {}
+    for store, uri in folders:
+        files = sorted(own_files(store, uri, since), key=lambda file: file.modified)
+        for scalar in scalars(store, uri, files):
+            curves[scalar.name].add(scalar.step, scalar.value)
+        listed.update(histories(store, uri, files))
+    for name in listed.keys() - curves.keys():
+        for step, value in enumerate(listed[name], 1):
+            curves[name].add(step, value)
+    return {name: curves[name].points for name in sorted(curves)}

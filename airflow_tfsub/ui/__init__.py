@@ -1,0 +1,1 @@
+"""The TensorFlow tab and the Models page in Airflow's UI."""

@@ -1,0 +1,74 @@
+"""The pages' routes. They read Airflow's database and the workspace, change nothing, and ask no cluster."""
+
+from __future__ import annotations
+
+import time
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from airflow.api_fastapi.core_api.security import GetUserDep
+from fastapi import FastAPI, HTTPException, Request
+from fastapi.responses import HTMLResponse
+from fastapi.staticfiles import StaticFiles
+
+from airflow_tfsub.backends.site import DEFAULT_CONN_ID
+from airflow_tfsub.errors import TfsubError
+from airflow_tfsub.hooks.connections import find_outside_task, site_for
+from airflow_tfsub.hooks.masking import masked
+from airflow_tfsub.ui import formats
+from airflow_tfsub.ui.job_page import job_page
+from airflow_tfsub.ui.models_page import models_page
+from airflow_tfsub.ui.plugin import ROOT
+from airflow_tfsub.ui.viewer import Viewer
+
+_FOLDER = Path(__file__).parent
+# Should a user's text ever pass for markup, it can still neither run nor load anything.
+_HEADERS = {"Content-Security-Policy": "default-src 'self'; frame-ancestors 'self'", "Cache-Control": "no-store"}
+_NO_JOB = "This task has no TensorFlow job, or has yet to start one."
+_UNREADABLE = "Airflow's API server must be able to read the connection's workspace, as its workers do."
+
+_templates = jinja2.Environment(loader=jinja2.FileSystemLoader(_FOLDER / "templates"), autoescape=True)
+_templates.filters.update(number=formats.number, duration=formats.duration, moment=formats.moment)
+
+app = FastAPI(openapi_url=None)
+app.mount("/static", StaticFiles(directory=_FOLDER / "static"))
+
+
+@app.get("/job")
+def job(user: GetUserDep, dag_id: str, run_id: str, task_id: str, map_index: str = "") -> HTMLResponse:
+    viewer = Viewer(user)
+    # For a task that is not mapped, Airflow may leave its placeholder in.
+    found = viewer.job_of(dag_id, run_id, task_id, int(map_index) if map_index.isdecimal() else -1)
+    if not found:
+        return _page("notice", notice=_NO_JOB, live=True)
+    return _page("job", **job_page(site_for(found[0], find_outside_task), found[1], viewer, time.time()))
+
+
+@app.get("/models")
+def models(user: GetUserDep, conn_id: str | None = None) -> HTMLResponse:
+    viewer = Viewer(user)
+    connections = viewer.export_connections() or [DEFAULT_CONN_ID]
+    if conn_id not in (None, *connections):
+        raise HTTPException(403, "No DAG that you may read has exported a model on this connection.")
+    choice: dict[str, Any] = {"connections": connections, "conn_id": conn_id or connections[0]}
+    try:
+        found = models_page(site_for(conn_id or connections[0], find_outside_task).workspace, viewer)
+    except (TfsubError, OSError) as error:
+        return _page("models", 503, notice=f"{masked(str(error))}\n{_UNREADABLE}", **choice)
+    return _page("models", models=found, **choice)
+
+
+@app.exception_handler(HTTPException)
+def _refused(_: Request, error: HTTPException) -> HTMLResponse:
+    return _page("notice", error.status_code, notice="Log in to Airflow." if error.status_code == 401 else error.detail)
+
+
+@app.exception_handler(TfsubError)
+@app.exception_handler(OSError)
+def _unreadable(_: Request, error: Exception) -> HTMLResponse:
+    return _page("notice", 503, notice=f"{masked(str(error))}\n{_UNREADABLE}", live=True)
+
+
+def _page(template: str, status: int = 200, **values: Any) -> HTMLResponse:
+    return HTMLResponse(_templates.get_template(f"{template}.html").render(root=ROOT, **values), status, _HEADERS)

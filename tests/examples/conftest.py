@@ -1,0 +1,75 @@
+"""One Airflow, with logins and OpenLineage, runs the example DAGs, the manual's first DAG and those in `more/`."""
+
+import json
+import secrets
+from pathlib import Path
+
+import pytest
+
+from airflow_tfsub.backends.site import LOCAL, open_site
+from airflow_tfsub.spec.settings import Settings
+from tests.airflow_tasks.live import Airflow
+from tests.support import ROOT, eventually, take_down
+
+
+class Examples(Airflow):
+    def __init__(self, home):
+        super().__init__(home)
+        self.passwords = {user: secrets.token_hex(8) for user in ("admin", "guest")}
+        self.login = {"username": "admin", "password": self.passwords["admin"]}
+        (home / "simple_auth_manager_passwords.json.generated").write_text(json.dumps(self.passwords))
+        (home / "dags").mkdir()
+        for file in (*(ROOT / "dags").iterdir(), *Path(__file__).with_name("more").glob("*.py")):
+            (home / "dags" / file.name).symlink_to(file)
+        lineage = {"type": "file", "log_file_path": str(home / "lineage.jsonl"), "append": True}
+        settings = {
+            "CORE__DAGS_FOLDER": home / "dags",
+            "CORE__DAGS_ARE_PAUSED_AT_CREATION": True,
+            "CORE__SIMPLE_AUTH_MANAGER_ALL_ADMINS": False,
+            "CORE__SIMPLE_AUTH_MANAGER_USERS": "admin:admin,guest:viewer",
+            "CORE__AUTH_MANAGER": "tests.examples.rights.ByDag",
+            "CORE__TEST_CONNECTION": "Enabled",
+            "OPENLINEAGE__TRANSPORT": json.dumps(lineage),
+        }
+        self.env |= {f"AIRFLOW__{name}": str(value) for name, value in settings.items()} | {"PYTHONPATH": str(ROOT)}
+
+    def switch_on(self, dag):
+        self.call(f"dags/{dag}", {"is_paused": False}, "PATCH")
+
+    def first_run(self, dag):
+        """The one that its schedule makes."""
+        self.switch_on(dag)
+        return eventually(lambda: self.runs(dag), interval=0.5)[0]
+
+    def trigger(self, dag, folder="", **conf):
+        self.switch_on(dag)
+        return super().trigger(dag, folder, **conf)
+
+    def lineage(self, dag, task):
+        """The inputs and outputs in its COMPLETE event."""
+
+        def find():
+            events = map(json.loads, (self.home / "lineage.jsonl").read_text().split("\n")[:-1])
+            return [
+                each for each in events if (each["job"]["name"], each["eventType"]) == (f"{dag}.{task}", "COMPLETE")
+            ]
+
+        event = eventually(find, 60, 0.5)[-1]
+        return [[f"{each['namespace']}:{each['name']}" for each in event[side]] for side in ("inputs", "outputs")]
+
+
+@pytest.fixture(scope="session")
+def servers(tmp_path_factory):
+    airflow = Examples(tmp_path_factory.mktemp("examples"))
+    try:
+        airflow.start()
+        yield airflow
+    finally:
+        airflow.stop()
+
+
+@pytest.fixture
+def airflow(servers):
+    yield servers
+    for workspace in servers.workspaces:
+        take_down(open_site(LOCAL, {}, Settings(workspace=str(workspace))))

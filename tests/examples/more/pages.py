@@ -1,0 +1,62 @@
+"""Jobs and models for the pages to show. A run's `conf` names its folder."""
+
+from airflow.sdk import DAG, Asset, task
+
+from airflow_tfsub import ModelExportOperator, ModelServeOperator, TFTrainOperator
+
+FOLDER = "{{ dag_run.conf.folder }}"
+MARKUP = "<img src=x onerror=alert(1)>"
+CRASHING = f"""
+echo '{{"loss": [3, 2, 1], "{MARKUP}": [1, 2]}}' > %log_dir%/metrics.json
+echo "{MARKUP} $HIDDEN"
+until [ -e {FOLDER}/go ] && [ %task_index% = 1 ]; do sleep 0.1; done
+exit 3
+"""
+
+with DAG("private_job"):
+    TFTrainOperator(
+        task_id="train",
+        command=CRASHING,
+        workers=2,
+        resources="memory=1G",
+        env={"HIDDEN": "{{ var.value.my_secret }}"},
+        max_restarts=1,
+        tensorboard=True,
+        deferrable=True,
+    )
+
+with DAG("private_models", default_args={"conn_id": "elsewhere"}, max_active_tasks=1):
+    scores = [{"uri": f"{FOLDER}/model", "metrics": {"accuracy": each, MARKUP: 1}} for each in (0.7, 0.4)]
+    ModelExportOperator.partial(
+        task_id="export",
+        name="{{ 'ranker' }}",
+        require={"accuracy": ">= 0.5"},
+        on_reject="skip",
+        outlets=[Asset("own")],
+    ).expand(model=scores) >> ModelServeOperator(task_id="serve", model="ranker", trigger_rule="all_done")
+
+with DAG("functions", params={"factor": 2}, default_args={"resources": {"cpus": 1}}):
+
+    @task.tensorflow(resources="memory=1G", deferrable=True, queue="gpus", airflow_queue="light")
+    def scaled(number, params=None):
+        import os
+        import pathlib
+
+        pathlib.Path(os.environ["TFSUB_SAVED_MODEL_PATH"], "weights").write_text("kept")
+        return number * params["factor"]
+
+    @task.tensorflow(chief=1, workers=1, resources="memory=1G")
+    def total(numbers) -> dict:
+        import os
+
+        return {"sum": sum(numbers), "role": os.environ["TFSUB_JOB_NAME"]}
+
+    @task.tensorflow(resources="memory=1G")
+    def odd():
+        return object()
+
+    total(scaled.expand(number=[1, 2]))
+    ModelExportOperator(
+        task_id="export", model=scaled.override(task_id="single")(5)["job_result"], name="f", format="files"
+    )
+    odd()
