@@ -29,7 +29,8 @@ case $1 in
     nodemanager) class=yarn.server.nodemanager.NodeManager ;;
 esac
 class=${{class:+org.apache.hadoop.$class}}
-exec java {" ".join(JVM_FLAGS)} -Xmx$HADOOP_HEAPSIZE_MAX $HADOOP_OPTS -cp "$HADOOP_CONF_DIR:$JARS/*" ${{class:-$1}} "${{@:2}}"
+flags="{" ".join(JVM_FLAGS)}"
+exec java $flags -Xmx$HADOOP_HEAPSIZE_MAX $HADOOP_OPTS -cp "$HADOOP_CONF_DIR:$JARS/*" ${{class:-$1}} "${{@:2}}"
 """
 
 

@@ -1,8 +1,10 @@
 """The cluster, its storage or a replica's host goes wrong."""
 
+import contextlib
 import re
 import time
 
+import psutil
 import pytest
 
 pytestmark = [pytest.mark.faults, pytest.mark.timeout(2400)]
@@ -16,16 +18,23 @@ def test_a_frozen_host_restarts_the_gang_and_its_late_writes_spoil_nothing(case,
     case.until(lambda: case.store.entries(f"{job}/snapshots/1")[1:])
     script = next(each for each in case.processes() if each.info["environ"]["TFSUB_TASK_INDEX"] == "0")
     agent = next(each for each in script.parents() if any(word.endswith(".pyz") for word in each.cmdline()))
-    for each in (agent, *agent.children(recursive=True)):
+    frozen = [agent, *agent.children(recursive=True)]
+    for each in frozen:
         each.suspend()
     with case.resting():
         case.until(lambda: len(case.starts) == 4, 400)
-    # A cancel can kill a process that is only stopped, so these are the writes of one that it could not reach.
+    # The worst that an old replica could write.
     old = f"{job}/attempts/1"
     report = case.store.read_json(f"{old}/replicas/worker-0.json")
     case.store.write_json(f"{old}/replicas/worker-0.json", {**report, "stage": "ended", "exit_code": 0})
     for name in ("saved_model/weights", "failed"):
         case.store.write(f"{old}/{name}", b"late")
+    # Those that the cancel did not reach wake up beside their successors, and must end by themselves.
+    (case.folder / "overlap").unlink(missing_ok=True)
+    for each in frozen:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            each.resume()
+    case.until(lambda: not any(each.is_running() and each.status() != "zombie" for each in frozen), 60)
     case.until_followed(mode, starts=4).finish()
     assert case.run.end() == {"train": ("success", 1)}
     case.assert_gone()

@@ -1,5 +1,6 @@
 import json
 import math
+from itertools import pairwise
 
 from hypothesis import given
 from hypothesis import strategies as st
@@ -12,7 +13,7 @@ from airflow_tfsub.ui import charts
 def test_a_long_curve_is_thinned_evenly_and_keeps_its_ends(tmp_path):
     (tmp_path / "metrics.json").write_text(json.dumps({"loss": list(range(1, 20_004))}))
     steps = [step for step, _ in curves.read_curves([(FileStore(), str(tmp_path))])["loss"]]
-    gaps = {later - earlier for earlier, later in zip(steps, steps[1:-1], strict=False)}
+    gaps = {later - earlier for earlier, later in pairwise(steps[:-1])}
     assert (steps[0], steps[-1], len(gaps)) == (1, 20_003, 1)
     assert curves.MOST_POINTS / 2 <= len(steps) <= curves.MOST_POINTS
 
