@@ -28,7 +28,7 @@ class _Curve:
             self.points.pop()
         self.points.append((step, value))
         self._count += 1
-        if len(self.points) > MOST_POINTS:
+        if len(self.points) == MOST_POINTS - 1 and not self._count % self._stride:
             self.points, self._stride, self._count = self.points[::2], self._stride * 2, 0
 
 
