@@ -3,7 +3,7 @@
 The Variable `digits_source` names the folder that holds the partitions, such as `hdfs:///data/digits`.
 """
 
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 from airflow.sdk import DAG, task
 
@@ -11,7 +11,9 @@ from airflow_tfsub import DataPrepOperator, DataSensor, ModelExportOperator, TFT
 
 DAY = "{{ (dag_run.logical_date or dag_run.run_after) | ds }}"
 
-with DAG("etl_digits", schedule="@daily", default_args={"deferrable": True}, doc_md=__doc__):
+with DAG(
+    "etl_digits", schedule="@daily", start_date=datetime(2026, 1, 1), default_args={"deferrable": True}, doc_md=__doc__
+):
     partition = DataSensor(
         task_id="partition",
         path=f"{{{{ var.value.get('digits_source', 'incoming') }}}}/{DAY}",

@@ -3,11 +3,19 @@
 With no `tfsub_default` connection defined, it all runs on the Airflow worker's machine.
 """
 
+from datetime import datetime
+
 from airflow.sdk import DAG
 
 from airflow_tfsub import DataPrepOperator, ModelExportOperator, ModelServeOperator, TFTrainOperator
 
-with DAG("retrain_digits", schedule="@daily", default_args={"conn_id": "tfsub_default"}, doc_md=__doc__):
+with DAG(
+    "retrain_digits",
+    schedule="@daily",
+    start_date=datetime(2026, 1, 1),
+    default_args={"conn_id": "tfsub_default"},
+    doc_md=__doc__,
+):
     data = DataPrepOperator(
         task_id="prepare",
         code="digits/",

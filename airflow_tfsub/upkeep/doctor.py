@@ -50,7 +50,7 @@ def _write(site: Site) -> str:
             workspace.store.delete(trial)
     except OSError as error:
         denied = isinstance(error, PermissionError)
-        cure = "Give the connection's user the right to" if denied else "Check its address and its space"
+        cure = "Let the connection's user write there" if denied else "Check its address and its space"
         raise Unavailable(
             f"{workspace.uri} cannot be written: {str(error).rstrip('.')}. {cure}, or set another `workspace`."
         ) from None

@@ -1,6 +1,7 @@
-"""One Airflow, with logins and OpenLineage, runs the example DAGs, the manual's first DAG and those in `more/`."""
+"""One Airflow, with logins and OpenLineage, runs the example DAGs, the manual's and those in `more/`."""
 
 import json
+import re
 import secrets
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import pytest
 from airflow_tfsub.backends.site import LOCAL, open_site
 from airflow_tfsub.spec.settings import Settings
 from tests.airflow_tasks.live import Airflow
+from tests.manual import PAGES, blocks
 from tests.support import ROOT, eventually, take_down
 
 
@@ -21,6 +23,12 @@ class Examples(Airflow):
         (home / "dags").mkdir()
         for file in (*(ROOT / "dags").iterdir(), *Path(__file__).with_name("more").glob("*.py")):
             (home / "dags" / file.name).symlink_to(file)
+        for number, example in enumerate(each for page in PAGES for each in blocks(page.read_text(), "python")):
+            named = re.match(r"# (dags/\S+)", example)
+            if named or "with DAG(" in example:
+                file = home / (named[1] if named else f"dags/manual_{number}.py")
+                file.parent.mkdir(exist_ok=True)
+                file.write_text(example)
         lineage = {"type": "file", "log_file_path": str(home / "lineage.jsonl"), "append": True}
         settings = {
             "CORE__DAGS_FOLDER": home / "dags",

@@ -1,13 +1,17 @@
-"""Each DAG in dags/, as it stands there."""
+"""Each DAG in dags/, as it stands there, and the manual's."""
 
 import json
+import os
 import re
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 
 from tests.airflow_tasks.live import DagRun
-from tests.support import http
+from tests.manual import blocks, text_of
+from tests.support import eventually, http
 
 pytestmark = [pytest.mark.xdist_group("examples"), pytest.mark.timeout(600)]
 WELL = ("success", 1)
@@ -22,6 +26,8 @@ def test_a_value_from_the_form_is_one_argument_and_serving_waits_for_approval(ai
     request = f"{run.path}/taskInstances/approve/-1/hitlDetails"
     assert re.fullmatch(r"Version 1 has an accuracy of 0\.\d+\.", airflow.call(request)["body"])
     assert run.task("serve")["state"] is None
+    # Airflow fails a task that is resumed before its scheduler has heard of the pause. No person is that fast.
+    eventually(lambda: re.search("executor event .*task_id='approve'", (airflow.home / "scheduler.log").read_text()))
     airflow.call(request, {"chosen_options": ["Approve"], "params_input": {}}, "PATCH")
     assert set(run.end().values()) == {WELL}
     assert run.result("export")["uri"].startswith(str(airflow.workspaces[1]))
@@ -35,10 +41,10 @@ def test_etl_waits_for_its_partition_and_skips_a_day_without_rows(airflow, tmp_p
     day.mkdir()
     with np.load(digits / "digits.npz") as data:
         np.savetxt(day / "a.csv", np.c_[data["x_train"] * 16, data["y_train"]], "%d", ",")
-    (tmp_path / "2020-01-01").mkdir()
-    for folder in (day, tmp_path / "2020-01-01"):
+    (tmp_path / "2026-01-02").mkdir()
+    for folder in (day, tmp_path / "2026-01-02"):
         (folder / "_SUCCESS").touch()
-    airflow.call("dags/etl_digits/dagRuns", {"dag_run_id": "empty", "logical_date": "2020-01-01T00:00:00Z"})
+    airflow.call("dags/etl_digits/dagRuns", {"dag_run_id": "empty", "logical_date": "2026-01-02T00:00:00Z"})
     states = {task: state for task, (state, _) in DagRun(airflow, "etl_digits", "empty").end().items()}
     assert (states["prepare"], states["train"], states["export"]) == ("success", "skipped", "skipped")
     assert set(run.end().values()) == {WELL}
@@ -91,3 +97,17 @@ def test_the_connection_forms_button(airflow, tmp_path):
     assert f"workspace: {tmp_path} is writable." in press(workspace=str(tmp_path))["message"]
     refused = press(workspace="/proc/absent")
     assert (refused["status"], "or set another `workspace`" in refused["message"]) == (False, True)
+
+
+def test_the_manuals_first_dag_and_the_commands_after_it(airflow):
+    run = airflow.trigger("first")
+    assert set(run.end().values()) == {WELL}
+    [commands] = [each for each in blocks(text_of("getting-started"), "sh") if "curl" in each]
+    env = airflow.env | {"PATH": os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])}
+    said = subprocess.check_output(["bash", "-ec", commands], env=env, text=True)
+    assert float(re.search(r'"predictions": ?\[\[([\d.]+)', said)[1]) == pytest.approx(7, abs=0.1)
+
+
+def test_the_manuals_function_exports_a_model(airflow):
+    run = airflow.trigger("from_a_function")
+    assert (run.end(), run.result("fit")) == ({"fit": WELL, "export": WELL}, {"workers": 2})

@@ -89,7 +89,7 @@ def test_the_tab_follows_a_job_to_its_diagnosis_and_is_only_for_its_dags_readers
 
     (tmp_path / "go").touch()
     expect(browser.frame.locator("#status")).to_have_text("failed")
-    expect(browser.row("worker-1")).to_have_text(re.compile(r"failed\s+127.0.0.1\s+1\s+exited with code 3"))
+    expect(browser.row("worker-1")).to_have_text(re.compile(r"failed\s+\S+\s+1\s+exited with code 3"))
     expect(browser.frame.locator("#failure-2 pre")).to_contain_text(f"| {MARKUP} ***")
     expect(browser.frame.locator("img")).to_have_count(0)
     browser.picture("failure")

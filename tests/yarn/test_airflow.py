@@ -22,6 +22,7 @@ def test_the_example_dag_prepares_trains_exports_and_serves(yarn, tmp_path):
     airflow.env |= {
         "AIRFLOW__CORE__DAGS_FOLDER": str(ROOT / "dags"),
         "AIRFLOW__OPERATORS__DEFAULT_DEFERRABLE": "true",
+        "AIRFLOW__SCHEDULER__USE_JOB_SCHEDULE": "false",
         "AIRFLOW_CONN_TFSUB_DEFAULT": json.dumps(cluster),
         "AIRFLOW_CONN_WEBHDFS_DEFAULT": json.dumps({**webhdfs, "extra": {"use_ssl": "False"}}),
     }
