@@ -19,8 +19,8 @@ import psutil
 import pytest
 
 from airflow_tfsub.agent.plan import Folder
-from airflow_tfsub.spec.job import parse_job
 from airflow_tfsub.spec.job_file import load_job
+from airflow_tfsub.spec.job_rules import parse_job
 from airflow_tfsub.training.following import Follower
 from airflow_tfsub.training.identity import Origin, Try
 from airflow_tfsub.training.paths import attempt_folder

@@ -92,7 +92,9 @@ def test_the_reference_has_every_argument_setting_error_and_flag():
 
 def test_each_message_in_troubleshooting_is_in_the_source():
     nodes = (node for file in (ROOT / "airflow_tfsub").rglob("*.py") for node in ast.walk(ast.parse(file.read_text())))
-    source = "\n".join(node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str))
+    # A docstring is a statement of its own.
+    used = (child for node in nodes if not isinstance(node, ast.Expr) for child in ast.iter_child_nodes(node))
+    source = "\n".join(node.value for node in used if isinstance(node, ast.Constant) and isinstance(node.value, str))
     messages = re.findall(r"(?m)^\| `([^`]+)`", text_of("troubleshooting"))
     assert len(messages) > 30
     assert [part for message in messages for part in message.split("…") if part not in source] == []

@@ -12,7 +12,8 @@ from pathlib import Path
 import pytest
 
 from airflow_tfsub.agent.plan import Desired, Plan
-from airflow_tfsub.backends.site import LOCAL, open_site
+from airflow_tfsub.backends.kubernetes.notes import Note
+from airflow_tfsub.backends.site import LOCAL, open_offline, open_site
 from airflow_tfsub.bundle.programs import pack_program
 from airflow_tfsub.bundle.shelf import Shelf
 from airflow_tfsub.models.repository import Repository
@@ -23,6 +24,8 @@ from airflow_tfsub.spec.job_file import load_job
 from airflow_tfsub.spec.settings import Settings
 from airflow_tfsub.storage.published import check_replaceable, publisher_of
 from airflow_tfsub.training import verdict
+from airflow_tfsub.training.planning import make_launch
+from airflow_tfsub.training.record import JobRecord
 from airflow_tfsub.training.supervisor import Job
 from tests.support import ROOT, Run, take_down
 
@@ -38,6 +41,11 @@ def site(tmp_path):
     site = open_site(LOCAL, {}, Settings(workspace=str(tmp_path / "workspace")))
     yield site
     take_down(site)
+
+
+def holds(now, stored):
+    """A later release may add keys."""
+    return all(holds(now[key], each) for key, each in stored.items()) if isinstance(stored, dict) else now == stored
 
 
 def job_of(site, run_id):
@@ -105,3 +113,18 @@ def test_a_job_file_means_the_same(site, tmp_path):
         "worker": (2, "memory=2048M,vcores=1,gpu=1", {"LEVEL": "010"}),
     }
     assert (spec.requirements, spec.max_restarts, spec.timeout) == (["pandas==2.3.*"], 2, 3600)
+
+
+@pytest.mark.parametrize("name", ["yarn", "kubernetes", "manifest"])
+def test_a_clusters_record_opens_whole_and_leads_to_its_launch(name, tmp_path, site):
+    stored = (tmp_path / "clusters" / f"{name}.json").read_bytes()
+    record = JobRecord.from_bytes(stored, name)
+    assert holds(json.loads(record.to_bytes()), json.loads(stored))
+    cluster = open_offline(record.work.conn_type, site.settings)
+    launch = make_launch(cluster, record)
+    assert (launch.replicas, record.launch in str(cluster.backend.render(launch))) == (["worker-0", "worker-1"], True)
+
+
+def test_a_note_of_a_kubernetes_launch_opens(tmp_path, site):
+    stored = (tmp_path / "clusters" / "note.json").read_bytes()
+    assert holds(json.loads(Note.from_bytes(stored, "note").to_bytes()), json.loads(stored))

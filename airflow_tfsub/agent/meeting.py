@@ -32,8 +32,7 @@ def gather_addresses(plan: Plan, folder: Folder, pause: Callable[[], None]) -> d
             while not (report and report.port):
                 pause()
                 report = folder.read_report(replica)
-            host = f"[{report.host}]" if ":" in report.host else report.host
-            addresses.setdefault(role, []).append(f"{host}:{report.port}")
+            addresses.setdefault(role, []).append(address(report.host, report.port))
     return addresses
 
 
@@ -70,3 +69,7 @@ def tensorflow_env(
         "TF_GRPC_REUSE_PORT": "true",
         "no_grpc_proxy": ",".join(filter(None, [*exempt, *peers])),
     }
+
+
+def address(host: str, port: int | None) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

@@ -27,4 +27,6 @@ def last_lines(backend: Backend, launch: str, folder: Folder, replica: str) -> l
 
 
 def quoted(lines: list[str], count: int = 15) -> str:
-    return "\n".join(f"  | {line[:400]}" for line in lines[-count:])
+    # Between words, since the start of a secret would not be masked.
+    cut = (line if len(line) <= 400 else f"{line[:400].rpartition(' ')[0]} ..." for line in lines[-count:])
+    return "\n".join(f"  | {line}" for line in cut)

@@ -33,21 +33,30 @@ class Site:
     workspace: Workspace
     settings: Settings
     conn_type: str
+    conn_id: str = ""
     shared_with: Site | None = None  # the one whose clients it uses, and keeps open
 
     @property
     def poll_interval(self) -> float:
         return self.settings.poll_interval or self.backend.poll_interval
 
+    def is_same(self, conn_type: str, conn_id: str) -> bool:
+        """Connections may share a workspace, and one would take another's replicas for gone."""
+        return conn_type in ("", self.conn_type) and (conn_id == self.conn_id or not (conn_id and self.conn_id))
 
-def open_site(conn_type: str, options: Mapping[str, Any], settings: Settings) -> Site:
+    def require_same(self, conn_type: str, conn_id: str, what: str) -> None:
+        if not self.is_same(conn_type, conn_id):
+            raise SpecError(f'conn_id: {what} runs on the connection "{conn_id}", of type {conn_type}. Use that one.')
+
+
+def open_site(conn_type: str, options: Mapping[str, Any], settings: Settings, conn_id: str = "") -> Site:
     if conn_type not in BACKENDS:
         raise SpecError(f'its type is "{conn_type}", which cannot run jobs. Use one of: {", ".join(BACKENDS)}.')
     # Airflow's form stores a field that was left empty.
     given = {key: value for key, value in options.items() if value not in (None, "")}
     stores = Stores(S3Access(given.pop("s3_connection", {})))
     backend, workspace = importlib.import_module(BACKENDS[conn_type]).connect(given, settings.workspace, stores)
-    return Site(backend, workspace, settings, conn_type)
+    return Site(backend, workspace, settings, conn_type, conn_id)
 
 
 def open_offline(conn_type: str, settings: Settings, **options: Any) -> Site:

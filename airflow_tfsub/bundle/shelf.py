@@ -10,6 +10,7 @@ import os
 import shutil
 import stat
 import tempfile
+import time
 import zipfile
 from collections.abc import Callable, Collection, Iterator, Mapping
 
@@ -23,6 +24,7 @@ log = logging.getLogger(__name__)
 
 # By the name inside the archive: the path of a file, or the content itself.
 Files = Mapping[str, str | bytes]
+_NEW_SECONDS = 3600
 
 
 def hash_file(path: str) -> str:
@@ -43,6 +45,11 @@ def hash_of(uri: str) -> str:
     return uri.rpartition("/")[2].partition(".")[0]
 
 
+def reuse_mark(uri: str) -> str:
+    folder, _, name = uri.rpartition("/")
+    return join(folder, "reused", name)
+
+
 class Shelf:
     """With `dry`, names are worked out and nothing is stored."""
 
@@ -56,7 +63,13 @@ class Shelf:
         return join(self._uri, name)
 
     def lacks(self, uri: str) -> bool:
-        return not self.dry and self.store.stat(uri) is None
+        if self.dry:
+            return False
+        found = self.store.stat(uri)
+        if found and 0 < found.modified < time.time() - _NEW_SECONDS:
+            # The job's record comes later, and until then a sweep would take the bundle for unused.
+            self.store.write(reuse_mark(uri), b"")
+        return found is None
 
     @contextlib.contextmanager
     def local_copy(self, uri: str, field: str, files: list[Entry] | None = None) -> Iterator[str]:

@@ -16,6 +16,7 @@ def doctor(arguments: Namespace) -> None:
     with progress("Checking") as show:
         for finding in examine(site, lambda check: show(f"Checking {check}")):
             print(f"{finding.outcome:8}{finding.check:14}{finding.text}", flush=True)
-            failed += [finding.check] * (finding.outcome == FAILED)
+            if finding.outcome == FAILED:
+                failed.append(finding.check)
     if failed:
         raise TfsubError(f"Jobs cannot run on this connection yet. Mend: {', '.join(failed)}.")

@@ -44,7 +44,7 @@ def site_for(conn_id: str, find: Callable[[str], Any] | None = None) -> Site:
     if connection is None and conn_id != DEFAULT_CONN_ID:
         raise SpecError(f'conn_id: Airflow has no connection "{conn_id}". Create it, or leave conn_id out to run here.')
     if connection is None:
-        return open_site(LOCAL, {}, settings)
+        return open_site(LOCAL, {}, settings, conn_id)
     try:
         options = _fields(connection)
         for field, read in {"webhdfs": _webhdfs, "s3": _s3}.items():
@@ -54,7 +54,7 @@ def site_for(conn_id: str, find: Callable[[str], Any] | None = None) -> Site:
                 options[f"{field}_connection"] = read(other)
         if connection.conn_type == KUBERNETES:
             options = with_credentials(options, lambda: find(conn_id))
-        return open_site(connection.conn_type, options, settings)
+        return open_site(connection.conn_type, options, settings, conn_id)
     except SpecError as error:
         raise SpecError(f'Connection "{conn_id}": {error}') from None
 

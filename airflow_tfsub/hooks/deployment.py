@@ -26,11 +26,15 @@ def deployment_of(site: Site, task: Any) -> str:
     if site.settings.deployment or not supervisor.is_there():
         return site.settings.deployment or ""
     if name := _read():
-        return name
-    # The API server says "not found" also when its database fails, which this call does not hide.
-    task.get_dr_count(dag_id=task.dag_id, run_ids=[task.run_id])
-    if not _read():
-        supervisor.ask(PutVariable(key=VARIABLE, value=secrets.token_hex(6), description=_DESCRIPTION))
+        made_at = name.rpartition("-")[2]
+        if not made_at.isdecimal() or abs(time.time() - int(made_at)) > AGREEING_SECONDS + 1:
+            return name
+    else:
+        # The API server says "not found" also when its database fails, which this call does not hide.
+        task.get_dr_count(dag_id=task.dag_id, run_ids=[task.run_id])
+        if not _read():
+            value = f"{secrets.token_hex(4)}-{int(time.time())}"
+            supervisor.ask(PutVariable(key=VARIABLE, value=value, description=_DESCRIPTION))
     time.sleep(AGREEING_SECONDS)
     if not (name := _read()):
         raise Unavailable(f"Airflow did not store the Variable {VARIABLE}. Set `deployment` in its [tfsub] section.")

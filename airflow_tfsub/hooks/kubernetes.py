@@ -19,11 +19,13 @@ _KEPT_CONNECTIONS = 256
 
 def with_credentials(fields: Mapping[str, Any], find_again: Callable[[], Any]) -> dict[str, Any]:
     """The backend's options. Its `client` is made at first use, and anew from the connection when a token expires."""
-    unused = [fields]
+    used = False
 
     def client() -> Any:
-        connection = None if unused else find_again()
-        return _client(connection.extra_dejson if connection else unused.pop() if unused else fields)
+        nonlocal used
+        connection = find_again() if used else None
+        used = True
+        return _client(connection.extra_dejson if connection else fields)
 
     plain = {name.removeprefix(_OLD_PREFIX): value for name, value in fields.items()}
     return {**{name: value for name, value in plain.items() if name not in _THEIRS}, "client": client}

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from airflow.sdk._shared.secrets_masker import redact
@@ -11,26 +13,34 @@ if TYPE_CHECKING:
     from airflow_tfsub.spec.job import JobSpec
     from airflow_tfsub.training.record import Work
 
+_SHORTEST_LINE = 8
+
 
 def masked(text: str) -> str:
     """Airflow masks a task's log file, but not the copy of it that an executor writes to its own output."""
     return str(redact(text))
 
 
-def secret_variables(spec: JobSpec) -> tuple[str, ...]:
-    """Those that hold what Airflow masks in this process, because a template took it from a secret."""
-    return tuple(sorted({name for name, value in _variables(spec) if redact(value) != value}))
+def secrets_in(spec: JobSpec) -> tuple[str, ...]:
+    """What Airflow masks of its variables and commands in this process, because a template took it from a secret."""
+    found: set[str] = set()
+    for role in spec.roles().values():
+        for text in (*role.env.values(), *([role.command] if isinstance(role.command, str) else role.command)):
+            found.update(_hidden_parts(text))
+    # Output is relayed line by line.
+    lines = (line.strip() for secret in found for line in secret.splitlines())
+    return tuple(sorted(found.union(line for line in lines if len(line) >= _SHORTEST_LINE)))
 
 
 def restore(work: Work) -> None:
     """A triggerer or a sensor has rendered no template, and would show what a script prints of these."""
-    for value in secrets_of(work):
-        mask_secret(value)
+    for secret in work.secrets:
+        mask_secret(secret)
 
 
-def secrets_of(work: Work) -> set[str]:
-    return {value for name, value in _variables(work.spec) if name in work.secret_variables}
-
-
-def _variables(spec: JobSpec) -> list[tuple[str, str]]:
-    return [each for role in spec.roles().values() for each in role.env.items()]
+def _hidden_parts(text: str) -> Sequence[str]:
+    shown = masked(text)
+    if shown == text:
+        return []
+    parts = re.fullmatch("(.+?)".join(map(re.escape, shown.split("***"))), text, re.DOTALL)
+    return [part for part in parts.groups() if part != "***"] if parts else [text]

@@ -18,3 +18,10 @@ def ask(message: Any) -> Any:
         return task_runner.SUPERVISOR_COMMS.send(message)
     except Exception as error:
         return getattr(error, "error", None)
+
+
+def task_state(asker: Any, dag_id: str, run_id: str, task_id: str, map_index: int) -> str | None:
+    """`asker` is a task instance, or their class."""
+    states = asker.get_task_states(dag_id=dag_id, task_ids=[task_id], run_ids=[run_id], map_index=map_index)
+    state: str | None = states.get(run_id, {}).get(f"{task_id}_{map_index}" if map_index >= 0 else task_id)
+    return state

@@ -8,10 +8,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from airflow_tfsub.hooks.display import JOB_LINKS
-from airflow_tfsub.hooks.masking import secret_variables
+from airflow_tfsub.hooks.masking import secrets_in
 from airflow_tfsub.operators.base import no_useless_retries
 from airflow_tfsub.operators.launching import Duration, LaunchingOperator
-from airflow_tfsub.spec.job import JobSpec, parse_job
+from airflow_tfsub.spec.job import JobSpec
+from airflow_tfsub.spec.job_rules import parse_job
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -98,7 +99,7 @@ class JobOperator(LaunchingOperator):
 
         def prepare() -> Work:
             work = prepare_work(site, *read_spec(), training=self.TRAINING)
-            return dataclasses.replace(work, detached=not self.wait, secret_variables=secret_variables(work.spec))
+            return dataclasses.replace(work, detached=not self.wait, secrets=secrets_in(work.spec))
 
         job = self.patiently(lambda: start(site, self.origin(context, site), this_try, prepare))
         watch = JobWatch(conn_id=self.conn_id, job=job.name, watcher=this_try.id, until_submitted=not self.wait)

@@ -44,20 +44,20 @@ class SweepOperator(TfsubOperator):
                 self.origin(context, site).deployment,
                 spec,
                 lambda origin: _ask(context, origin),
-                lambda line: self.log.info("%s", line),
+                self.emit,
             )
         return {"found": found, "deleted": spec.delete}
 
 
 def _ask(context: Context, origin: Origin) -> States:
+    from airflow_tfsub.hooks.supervisor import task_state
     from airflow_tfsub.upkeep.sweep import States
 
     task, dag, run = context["ti"], str(origin.dag_id), origin.run_id
-    key = f"{origin.task_id}_{origin.map_index}" if origin.map_index >= 0 else origin.task_id
     try:
         if not task.get_dr_count(dag_id=dag, run_ids=[run]):
             return States(None, None)
-        states = task.get_task_states(dag_id=dag, task_ids=[origin.task_id], run_ids=[run], map_index=origin.map_index)
-        return States(states.get(run, {}).get(key), task.get_dagrun_state(dag_id=dag, run_id=run))
+        state = task_state(task, dag, run, origin.task_id, origin.map_index)
+        return States(state, task.get_dagrun_state(dag_id=dag, run_id=run))
     except Exception as error:
         raise Unavailable(f"Airflow did not say whether {dag}.{origin.task_id} is alive: {error}") from None

@@ -126,7 +126,8 @@ class WaitingOperator(TfsubOperator):
             if event.get("expired"):
                 kind = AirflowSensorTimeout if watch.limit == "timeout" else AirflowTaskTimeout
                 raise kind(f"The task reached its {watch.limit} while deferred. What it had started was cancelled.")
-            result = self.look()
+            while (result := self.look()) is None and watch.is_cut_off:
+                self._sleep(RETRY_SECONDS)
             if result is not None:
                 return result
             # Deferring again would only go round in circles.

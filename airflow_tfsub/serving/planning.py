@@ -141,10 +141,10 @@ def make_launch(site: Site, service: str, replicas: Replicas) -> Launch:
     # Two on one node would fight over their port.
     apart = spec.replicas > 1 and bool(port) and not (spec.image and spec.yarn.network != "host")
     apart = apart and not site.backend.runs_pods and not site.backend.one_machine
-    placement = Placement(
-        node_label=spec.yarn.node_label,
-        anti_affinity=apart or None if spec.yarn.anti_affinity is None else spec.yarn.anti_affinity,
-    )
+    anti_affinity = spec.yarn.anti_affinity
+    if apart and anti_affinity is None:
+        anti_affinity = True
+    placement = Placement(node_label=spec.yarn.node_label, anti_affinity=anti_affinity)
     role = RoleLaunch(spec.replicas, spec.resources, spec.image, placement)
     if replicas.beside:
         role = _beside(role, replicas, port, grpc_port)

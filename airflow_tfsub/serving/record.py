@@ -75,6 +75,7 @@ class Rollout:
 class ServiceRecord(Revised):
     name: str
     conn_type: str = ""
+    conn_id: str = ""
     model: str = ""
     live: Replicas | None = None
     target: Target | None = None  # what `live` serves, or did before it was stopped
@@ -83,6 +84,7 @@ class ServiceRecord(Revised):
     withdrawn: list[int] = []  # versions that were rolled back
     asked: dict[str, int] = {}  # the version that each task has asked for, by which its retry is known
     rollout: Rollout | None = None  # under way
+    submitted: str = ""  # the last launch whose submit has gone all the way
     deadline: float = 0  # of the newest rollout
     failures: dict[str, Failure] = {}  # by rollout
     exposed: bool = True  # the cluster's name for the service leads to `live`

@@ -124,13 +124,16 @@ def _begin(
     seconds = startup_timeout or service.site.settings.startup_timeout
 
     def change(record: ServiceRecord) -> ServiceRecord:
+        service.check_connection(record)
         running = record.live or (record.rollout.replicas if record.rollout else None)
         if running and running.role != wanted.role:
             raise SpecError(f'name: "{service.name}" is another kind of service. Choose another, or stop that one.')
         record, target = choose(record)
         replicas = dataclasses.replace(wanted, pinned=target.version if wanted.kind == ENTRY_POINT else None)
         record = _with_rollout(service, record, Rollout(unique(), replicas, target, seconds, back))
-        return record.but(deadline=time.time() + seconds, conn_type=service.site.conn_type)
+        return record.but(
+            deadline=time.time() + seconds, conn_type=service.site.conn_type, conn_id=service.site.conn_id
+        )
 
     service.revisions.save(ServiceRecord(name=service.name))
     rollout = service.revisions.update(change).rollout

@@ -35,7 +35,7 @@ class Service:
     def advance(self) -> ServiceRecord | None:
         """Do all that can be done without waiting."""
         record = self.revisions.load()
-        self._check_connection(record)
+        self.check_connection(record)
         while record:
             changed = self._step(record)
             if changed == record:
@@ -81,9 +81,11 @@ class Service:
         state = "starting" if record.rollout else "not answering" if record.live else "stopped"
         return {"name": self.name, "status": state, "version": None, "endpoints": []}
 
-    def is_submitted(self) -> bool:
+    def is_submitted(self, rollout: str | None) -> bool:
         """Whether the replicas will get to the wanted version with nobody watching."""
         record = self.advance()
+        if record and rollout in record.failures:
+            raise record.failures[rollout].error()
         return record is not None and not record.retired
 
     def abandon(self, rollout: str, why: str) -> None:
@@ -92,14 +94,13 @@ class Service:
         self._settle()
 
     def stop(self) -> None:
-        self._check_connection(self.load())
+        self.check_connection(self.load())
         self.revisions.update(ServiceRecord.stopped)
         self._settle()
 
-    def _check_connection(self, record: ServiceRecord | None) -> None:
-        """Connections may share a workspace, and one must not take another's replicas for gone."""
-        if record and (record.live or record.rollout or record.retired) and record.conn_type != self.site.conn_type:
-            raise SpecError(f'conn_id: service {self.name} runs on a "{record.conn_type}" connection. Use that one.')
+    def check_connection(self, record: ServiceRecord | None) -> None:
+        if record and (record.live or record.rollout or record.retired):
+            self.site.require_same(record.conn_type, record.conn_id, f"service {self.name}")
 
     def _settle(self) -> None:
         deadline = time.monotonic() + STOP_SECONDS
@@ -136,16 +137,19 @@ class Service:
         )
         status = Status.look(self.site, self.name, rollout.replicas)
         self.waiting = status.observation.reason
-        if status.observation.state == State.MISSING and time.time() <= record.deadline:
+        late, unsent = time.time() > record.deadline, not in_place and record.submitted != rollout.replicas.launch
+        if not late and (unsent or status.observation.state == State.MISSING):
             return self._submit(record, rollout.replicas)
         waiting = status.not_serving(rollout.version, rollout.id)
         problem = status.problem(rollout) if waiting else None
-        # One that nobody watched may have been served for days, and a replica is restarting only now.
-        if not waiting or (not problem and time.time() > record.deadline and status.has_passed(rollout)):
+        # One that nobody watched may have been served for days, and a replica is restarting only now. But no replicas
+        # that serve give way to those.
+        unwatched = late and (in_place or not record.live) and not status.observation.gone
+        if not waiting or (not problem and unwatched and status.has_passed(rollout)):
             return record.succeeded()
-        if not problem and time.time() > record.deadline:
-            late = f"{waiting[0]} did not serve it within startup_timeout. {self.waiting or ''}"
-            problem = status.with_lines(waiting[0], late.strip())
+        if not problem and late:
+            why = f"{waiting[0]} did not serve it within startup_timeout. {self.waiting or ''}"
+            problem = status.with_lines(waiting[0], why.strip())
         return self._failed(record, problem) if problem else record
 
     def _submit(self, record: ServiceRecord, replicas: Replicas) -> ServiceRecord:
@@ -156,15 +160,15 @@ class Service:
         folder.store.write_json(folder.plan, make_plan(self.site, self.name, replicas).to_json(), private=True)
         try:
             self.site.backend.submit(launch)
-            if not record.live:
+            current = self.revisions.load() or record
+            if replicas not in (current.live, current.rollout and current.rollout.replicas):
+                # It was given up while our submit was under way.
+                self.site.backend.cancel(replicas.launch)
+            elif not current.live:
                 self.site.backend.expose(launch)
         except SpecError as error:
             return self._failed(record, str(error))
-        current = self.revisions.load() or record
-        if replicas not in (current.live, current.rollout and current.rollout.replicas):
-            # It was given up while our submit was under way.
-            self.site.backend.cancel(replicas.launch)
-        return record
+        return record.but(submitted=replicas.launch)
 
     def _desire(self, replicas: Replicas, desired: Desired) -> None:
         folder, content = launch_folder(self.site.workspace, self.name, replicas.launch), dataclasses.asdict(desired)

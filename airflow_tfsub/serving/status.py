@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from airflow_tfsub.agent.base import HEARTBEAT_SECONDS
+from airflow_tfsub.agent.meeting import address
 from airflow_tfsub.agent.plan import ENDED, RUNNING, Report
 from airflow_tfsub.backends.contract import Observation, State
 from airflow_tfsub.backends.output import last_lines, quoted
@@ -42,10 +43,7 @@ class Status:
 
     @property
     def has_life(self) -> bool:
-        return any(
-            each and each.stage == RUNNING and time.time() - each.heartbeat < STALE_SECONDS
-            for each in self.reports.values()
-        )
+        return any(map(_is_fresh, self.reports.values()))
 
     def has_passed(self, rollout: Rollout) -> bool:
         return all(report and report.answered == rollout.id for report in self.reports.values())
@@ -59,8 +57,7 @@ class Status:
                 or (status and not (status.state == State.RUNNING and status.ready))
             ):
                 return False
-            fresh = report.stage == RUNNING and time.time() - report.heartbeat < STALE_SECONDS
-            return fresh and report.version == version and request in (None, report.answered)
+            return _is_fresh(report) and report.version == version and request in (None, report.answered)
 
         return [name for name, report in self.reports.items() if not serves(name, report)]
 
@@ -105,7 +102,10 @@ class Status:
         }
 
 
+def _is_fresh(report: Report | None) -> bool:
+    return report is not None and report.stage == RUNNING and time.time() - report.heartbeat < STALE_SECONDS
+
+
 def _addresses(hosts: list[tuple[str, Report]]) -> tuple[list[str], list[str]]:
-    hosts = [(f"[{host}]" if ":" in host else host, report) for host, report in hosts]
-    urls = [f"http://{host}:{report.port}" for host, report in hosts]
-    return urls, [f"{host}:{report.grpc_port}" for host, report in hosts if report.grpc_port]
+    urls = [f"http://{address(host, report.port)}" for host, report in hosts]
+    return urls, [address(host, report.grpc_port) for host, report in hosts if report.grpc_port]

@@ -80,6 +80,8 @@ def board_runs(site: Site, spec: BoardSpec, folder: str) -> dict[str, str]:
             raise SpecError(
                 f"log_dir: this connection's replicas cannot read {uri}. Use a folder that jobs can write to."
             )
+        # It refuses another cluster's HDFS.
+        site.workspace.stores.store(uri, "log_dir")
     return runs
 
 

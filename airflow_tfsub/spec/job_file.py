@@ -13,7 +13,8 @@ from airflow_tfsub.errors import SpecError
 from airflow_tfsub.spec import submarine, tfjob
 from airflow_tfsub.spec.base import refuse_unknown_keys
 from airflow_tfsub.spec.command_line import flags_in
-from airflow_tfsub.spec.job import JobSpec, overridden, parse_job
+from airflow_tfsub.spec.job import JobSpec, overridden
+from airflow_tfsub.spec.job_rules import parse_job
 from airflow_tfsub.spec.software import absolute
 from airflow_tfsub.spec.yaml_text import only_one, read_documents, read_text
 

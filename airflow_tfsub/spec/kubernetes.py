@@ -12,7 +12,7 @@ from pydantic import AfterValidator, BeforeValidator
 
 from airflow_tfsub.spec import values
 from airflow_tfsub.spec.base import Spec, refuse_unknown_keys
-from airflow_tfsub.spec.software import Flag, Settings, Text, Texts, Variables
+from airflow_tfsub.spec.software import Flag, Properties, Text, Texts, Variables
 
 CONTAINER = "tensorflow"
 LABEL_VALUE = re.compile(r"([A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?)?")
@@ -134,7 +134,7 @@ def _template(value: object) -> dict[str, Any]:
 
 
 ObjectName = Annotated[Text, AfterValidator(object_name)]
-Labels = Annotated[Settings, AfterValidator(_labels)]
+Labels = Annotated[Properties, AfterValidator(_labels)]
 
 
 class PodSettings(Spec):
@@ -148,7 +148,7 @@ class PodSettings(Spec):
     node_selector: Labels = {}
     tolerations: Annotated[list[dict[str, Any]], BeforeValidator(_tolerations)] = []
     labels: Labels = {}
-    annotations: Settings = {}
+    annotations: Properties = {}
     pod_template: Annotated[dict[str, Any], BeforeValidator(_template)] = {}
 
     @property

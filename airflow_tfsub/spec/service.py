@@ -15,7 +15,7 @@ from airflow_tfsub.spec import commands, values
 from airflow_tfsub.spec.base import Spec
 from airflow_tfsub.spec.kubernetes import KubernetesSpec, ObjectName
 from airflow_tfsub.spec.resources import Resources, ResourcesField
-from airflow_tfsub.spec.software import Name, Seconds, Settings, Software, Text, Version, absolute
+from airflow_tfsub.spec.software import Name, Properties, Seconds, Software, Text, Version, absolute
 from airflow_tfsub.spec.yarn import YarnSpec
 
 BOARD_RESOURCES = Resources(2048)
@@ -78,7 +78,7 @@ class Ingress(Spec):
     host: ObjectName
     class_name: ObjectName | None = None
     tls_secret: ObjectName | None = None
-    annotations: Settings = {}
+    annotations: Properties = {}
 
     @classmethod
     def expand_shorthand(cls, data: Any) -> Any:
@@ -121,8 +121,7 @@ class Hosting(Software):
         """This part alone, with relative paths started at `folder`."""
         own = {name: getattr(self, name) for name in Hosting.model_fields}
         own["environment"] = self.environment and absolute(self.environment, folder)
-        if self.yarn.keytab and "://" not in self.yarn.keytab:
-            own["yarn"] = self.yarn.model_copy(update={"keytab": absolute(self.yarn.keytab, folder)})
+        own["yarn"] = self.yarn.starting_at(folder)
         return Hosting.model_construct(**own)
 
 

@@ -46,7 +46,7 @@ Folders = Annotated[Texts, AfterValidator(_full_paths)]
 Text = Annotated[str, BeforeValidator(values.text)]
 Name = Annotated[str, BeforeValidator(values.name)]
 Version = Annotated[int, BeforeValidator(values.whole(1, 2**31))]
-Settings = Annotated[dict[str, str], BeforeValidator(_settings)]
+Properties = Annotated[dict[str, str], BeforeValidator(_settings)]
 Flag = Annotated[bool, BeforeValidator(values.flag)]
 Seconds = Annotated[float, BeforeValidator(values.seconds)]
 Variables = Annotated[dict[str, str], BeforeValidator(values.variables)]
@@ -66,7 +66,7 @@ class Declared(Spec):
 
     python_version: Text
     platform: Text = "x86_64-manylinux_2_28"
-    packages: Settings = {}
+    packages: Properties = {}
 
 
 def absolute(uri: str, folder: str) -> str:

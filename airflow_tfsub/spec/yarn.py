@@ -9,7 +9,7 @@ from pydantic import AfterValidator
 
 from airflow_tfsub.spec import values
 from airflow_tfsub.spec.base import Spec
-from airflow_tfsub.spec.software import Flag, Settings, Text, Texts, Variables
+from airflow_tfsub.spec.software import Flag, Properties, Text, Texts, Variables, absolute
 
 _PLAIN = re.compile(r"[A-Za-z0-9_@+=:,./-]*")
 _MOUNT = re.compile(r"(/[^:,]*):(/[^:,]*)(:r[ow](\+\w+)?)?")
@@ -44,7 +44,11 @@ class YarnSpec(Placement):
     network: Plain = "host"
     mounts: Annotated[Texts, AfterValidator(_mounts)] = []
     container_env: Annotated[Variables, AfterValidator(lambda env: {k: plain(v) for k, v in env.items()})] = {}
-    quicklinks: Settings = {}
-    properties: Settings = {}
+    quicklinks: Properties = {}
+    properties: Properties = {}
     principal: Text | None = None
     keytab: Text | None = None
+
+    def starting_at(self, folder: str) -> YarnSpec:
+        is_path = self.keytab and "://" not in self.keytab
+        return self.model_copy(update={"keytab": absolute(str(self.keytab), folder)}) if is_path else self

@@ -10,6 +10,7 @@ import time
 
 from airflow_tfsub.agent.base import HEARTBEAT_SECONDS
 from airflow_tfsub.agent.board import USUAL_PORT
+from airflow_tfsub.agent.meeting import address
 from airflow_tfsub.agent.plan import (
     BOARD,
     ENDED,
@@ -90,7 +91,7 @@ class Board:
             return None
         named = self._site.backend.addresses(self.launch())[0]
         host = report.dns_name.replace("-0.", ".", 1) if report.dns_name and self._spec.dns_name else report.host
-        return f"{named[-1]}/" if named else f"http://{f'[{host}]' if ':' in host else host}:{report.port}/"
+        return f"{named[-1]}/" if named else f"http://{address(host, report.port)}/"
 
     def news(self) -> str | None:
         """Where it is, or why it is not to be had. None while it starts."""

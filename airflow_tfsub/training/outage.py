@@ -28,6 +28,10 @@ class Outage:
         self._since: float | None = None
         self._starting = starting
 
+    @property
+    def lasts(self) -> bool:
+        return self._since is not None
+
     def ride_out(self, look: Callable[[], T], emit: Callable[[str], None]) -> T | None:
         """What `look` returns, or None while there is no answer."""
         try:

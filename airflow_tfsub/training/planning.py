@@ -56,6 +56,7 @@ def prepare_work(site: Site, spec: JobSpec, folder: str, training: bool = True, 
         timeout=spec.timeout or site.settings.timeout,
         training=training,
         conn_type=site.conn_type,
+        conn_id=site.conn_id,
         reporting=spec.needs_agent() and site.workspace.is_real,
     )
     if not spec.needs_agent():
@@ -74,7 +75,16 @@ def prepare_work(site: Site, spec: JobSpec, folder: str, training: bool = True, 
 def watch_only(site: Site, reference: str) -> Work:
     """A TFJob that something else has submitted. Whoever waits for it sets the only time limit."""
     spec = JobSpec.parse(site.backend.find_manifest(reference).arguments())
-    return Work(spec, Bundles(agent=""), _NO_LIMIT, _NO_LIMIT, _NO_LIMIT, conn_type=site.conn_type, reporting=False)
+    return Work(
+        spec,
+        Bundles(agent=""),
+        _NO_LIMIT,
+        _NO_LIMIT,
+        _NO_LIMIT,
+        conn_type=site.conn_type,
+        conn_id=site.conn_id,
+        reporting=False,
+    )
 
 
 def _pack(site: Site, work: Work, folder: str, shelf: Shelf) -> Bundles:

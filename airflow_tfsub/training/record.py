@@ -38,9 +38,10 @@ class Work:
     timeout: float
     training: bool = True  # data preparation gets no TF_CONFIG, and no checkpoints are kept for it
     shared_folder: str | None = None  # where parameter servers save, if the workspace will not do
-    conn_type: str | None = None
+    conn_type: str = ""
+    conn_id: str = ""
     detached: bool = False  # its task does not wait, so it belongs to the DAG run
-    secret_variables: tuple[str, ...] = ()
+    secrets: tuple[str, ...] = ()  # the parts of its variables and commands that logs must mask
     board_bundles: Bundles | None = None
     reporting: bool = True  # otherwise it has no agent or no workspace, and its verdict and its output are its pods'
 

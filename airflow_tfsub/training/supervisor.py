@@ -79,7 +79,7 @@ class Job:
 
     def advance(self) -> JobRecord:
         """Do all that can be done without waiting."""
-        record = self.load()
+        record = self._load_own()
         while record.phase != Phase.ENDED:
             changed = self._step(record, time.time())
             if changed == record:
@@ -111,7 +111,7 @@ class Job:
             return record.entering(Phase.STOPPING, time.time(), failure=failure)
 
         try:
-            self.load()
+            self._load_own()
             record = self.revisions.update(stop)
         except OSError:
             # The cluster may answer where the workspace does not.
@@ -125,6 +125,12 @@ class Job:
         """Wait while the job is on its way to an end."""
         while (record := self.advance()).phase in (Phase.STOPPING, Phase.FINISHING):
             time.sleep(self.pause)
+        return record
+
+    def _load_own(self) -> JobRecord:
+        record = self.load()
+        if record.phase != Phase.ENDED:
+            self.site.require_same(record.work.conn_type, record.work.conn_id, f"job {self.name}")
         return record
 
     def _step(self, record: JobRecord, now: float) -> JobRecord:

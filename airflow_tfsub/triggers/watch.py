@@ -101,15 +101,13 @@ class WatchTrigger(BaseTrigger):
         """
         from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
 
+        from airflow_tfsub.hooks.supervisor import task_state
+
         task = self.task_instance
         if task is None:
             return False
         index = -1 if task.map_index is None else task.map_index
         try:
-            states = RuntimeTaskInstance.get_task_states(
-                dag_id=task.dag_id, task_ids=[task.task_id], run_ids=[task.run_id], map_index=index
-            )
+            return task_state(RuntimeTaskInstance, task.dag_id, task.run_id, task.task_id, index) == "deferred"
         except Exception as error:
             raise Unavailable(f"Airflow did not say whether the task is still deferred: {error}") from None
-        key = f"{task.task_id}_{index}" if index >= 0 else task.task_id
-        return bool(states.get(task.run_id, {}).get(key) == "deferred")

@@ -65,6 +65,11 @@ class Watch(ABC):
         """Whether the cluster has news. It never waits."""
         return False
 
+    @property
+    def is_cut_off(self) -> bool:
+        """Whether the last poll got no answer."""
+        return self._outage.lasts
+
     @abstractmethod
     def look(self, emit: Emit) -> dict[str, Any] | None: ...
 
@@ -168,7 +173,7 @@ class ServiceWatch(Watch):
         record = service.revisions.last_seen
         if result or (record and record.live and "endpoint" not in self.links):
             self.links["endpoint"] = _page_of(result or service.status())
-        if self.until_submitted and service.is_submitted():
+        if self.until_submitted and service.is_submitted(self.rollout):
             return {"name": self.service, "version": self.version, "rollout": self.rollout, "conn_id": self.conn_id}
         news = (
             f"answers at {', '.join(result['endpoints'])}"

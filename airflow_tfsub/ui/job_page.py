@@ -8,7 +8,7 @@ from typing import Any
 from fastapi import HTTPException
 
 from airflow_tfsub.backends.site import Site
-from airflow_tfsub.hooks.masking import masked, secrets_of
+from airflow_tfsub.hooks.masking import masked
 from airflow_tfsub.models.curves import read_curves
 from airflow_tfsub.spec import values
 from airflow_tfsub.training import results
@@ -53,7 +53,7 @@ def job_page(site: Site, name: str, viewer: Viewer, now: float) -> dict[str, Any
 
 
 def _hidden(text: str, record: JobRecord) -> str:
-    for secret in sorted(secrets_of(record.work), key=len, reverse=True):
+    for secret in sorted(record.work.secrets, key=len, reverse=True):
         text = text.replace(secret, "***")
     return masked(text)
 

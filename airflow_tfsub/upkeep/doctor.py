@@ -13,29 +13,29 @@ from airflow_tfsub.errors import TfsubError, Unavailable
 OK, FAILED, SKIPPED = "ok", "FAILED", "skipped"
 
 
-class Finding(NamedTuple):
+class Result(NamedTuple):
     check: str
     outcome: str
     text: str
 
 
-def examine(site: Site, begin: Callable[[str], object] = str) -> Iterator[Finding]:
+def examine(site: Site, begin: Callable[[str], object] = str) -> Iterator[Result]:
     """`begin` hears of each check before it is made."""
     blocked = None
     for name, check in site.backend.checks().items():
-        finding = Finding(name, SKIPPED, f"It needs {blocked}.") if blocked else _try(name, check, begin)
+        finding = Result(name, SKIPPED, f"It needs {blocked}.") if blocked else _try(name, check, begin)
         if finding.outcome == FAILED and name in (REACHABILITY, LOGIN):
             blocked = name
         yield finding
     yield _try("workspace", lambda: _write(site), begin)
 
 
-def _try(name: str, check: Callable[[], str], begin: Callable[[str], object]) -> Finding:
+def _try(name: str, check: Callable[[], str], begin: Callable[[str], object]) -> Result:
     begin(name)
     try:
-        return Finding(name, OK, check())
+        return Result(name, OK, check())
     except (TfsubError, OSError) as error:
-        return Finding(name, FAILED, str(error))
+        return Result(name, FAILED, str(error))
 
 
 def _write(site: Site) -> str:

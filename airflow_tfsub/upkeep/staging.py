@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from airflow_tfsub.agent.store import join
-from airflow_tfsub.bundle.shelf import hash_of
+from airflow_tfsub.bundle.shelf import hash_of, reuse_mark
 from airflow_tfsub.models.repository import Repository
 from airflow_tfsub.serving.record import all_records
 from airflow_tfsub.storage.workspace import Workspace
@@ -25,12 +25,25 @@ def expired(workspace: Workspace, jobs: Iterable[JobRecord], before: float) -> I
         elif record.failure and store.stat(snapshots):
             yield snapshots
     for entry in store.entries(workspace.bundles):
-        name = hash_of(entry.name)
-        if not entry.is_folder and _HASH.fullmatch(name) and name not in used and 0 < entry.modified < before:
-            yield join(workspace.bundles, entry.name)
+        name, uri = hash_of(entry.name), join(workspace.bundles, entry.name)
+        is_old = not entry.is_folder and _HASH.fullmatch(name) and 0 < entry.modified < before
+        if is_old and name not in used and not _is_reused(workspace, uri, before):
+            yield uri
     for task in workspace.folders(workspace.conversions):
         if 0 < max((file.modified for file in store.walk(join(workspace.conversions, task))), default=0) < before:
             yield join(workspace.conversions, task)
+
+
+def discard(workspace: Workspace, uri: str, before: float) -> None:
+    """Unless a job has taken it up since it was listed."""
+    if not _is_reused(workspace, uri, before):
+        workspace.store.delete(uri)
+        workspace.store.delete(reuse_mark(uri))
+
+
+def _is_reused(workspace: Workspace, uri: str, before: float) -> bool:
+    mark = workspace.store.stat(reuse_mark(uri))
+    return mark is not None and mark.modified >= before
 
 
 def _used_by_releases(workspace: Workspace) -> set[str]:

@@ -18,7 +18,7 @@ from airflow_tfsub.training.identity import Origin
 from airflow_tfsub.training.record import JobRecord, Phase, record_of
 from airflow_tfsub.training.supervisor import Job
 from airflow_tfsub.training.unattended import end
-from airflow_tfsub.upkeep.staging import expired
+from airflow_tfsub.upkeep.staging import discard, expired
 
 log = logging.getLogger(__name__)
 
@@ -57,16 +57,18 @@ def sweep(
     ours = {
         name: record
         for name, record in records.items()
-        if record.origin.deployment == deployment and record.origin.dag_id and _is_here(site, record)
+        if record.origin.deployment == deployment
+        and record.origin.dag_id
+        and site.is_same(record.work.conn_type, record.work.conn_id)
     }
     found = [*filter(None, (_orphan(site, record, ask) for record in ours.values()))]
     for launch, labels in launches.items():
         if record := ours.get(labels.get("job") or labels.get(BOARD, "")):
             found += _leftover(site, launch, BOARD in labels, record)
-    for uri in expired(workspace, records.values(), time.time() - spec.days * 86_400):
-        found.append(
-            Finding("files", uri, f"unused for {spec.days} days", functools.partial(workspace.store.delete, uri))
-        )
+    before = time.time() - spec.days * 86_400
+    for uri in expired(workspace, records.values(), before):
+        remove = functools.partial(discard, workspace, uri, before)
+        found.append(Finding("files", uri, f"unused for {spec.days} days", remove))
     for each in found:
         emit(f"{each.kind} {each.name}: {each.why}")
     stayed = [each.name for each in found if spec.delete and not _removed(each)]
@@ -74,11 +76,6 @@ def sweep(
         raise Unavailable(f"{len(stayed)} of {len(found)} could not be removed, such as {stayed[0]}. Sweep again.")
     emit(f"{len(found)} {'removed' if spec.delete else 'found, and none removed'}.")
     return [{"kind": each.kind, "name": each.name, "why": each.why} for each in found]
-
-
-def _is_here(site: Site, record: JobRecord) -> bool:
-    """Connections may share a workspace, and one would take another's job for gone."""
-    return record.work.conn_type in (None, site.conn_type)
 
 
 def _why_orphaned(record: JobRecord, ask: Ask) -> str | None:

@@ -16,7 +16,7 @@ from airflow_tfsub.models.repository import Repository
 from airflow_tfsub.models.saved_model import check_model
 from airflow_tfsub.release.export import export_model
 from airflow_tfsub.serving.service import Service
-from airflow_tfsub.spec.job import parse_job
+from airflow_tfsub.spec.job_rules import parse_job
 from tests.contract.conftest import on
 from tests.release.support import (
     OWN,

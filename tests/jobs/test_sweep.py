@@ -14,7 +14,7 @@ from airflow_tfsub.training.identity import Try
 from airflow_tfsub.training.submission import take_over
 from airflow_tfsub.upkeep.sweep import States, sweep
 from tests.release.support import OWN_COMMAND, factor, publish_factor, serve
-from tests.support import eventually
+from tests.support import DIGITS, eventually
 
 
 def swept(site, ask, **arguments):
@@ -101,3 +101,11 @@ def test_only_staging_files_that_nothing_has_used_for_long_expire(site, jobs):
     assert swept(site, None, delete=True) == [old.job.load().work.bundles.code, str(snapshots)]
     assert (snapshots.exists(), Path(recent.job.load().work.bundles.code).exists()) == (False, True)
     assert Service(site, "m").poll(None) == served
+
+
+def test_an_old_bundle_that_a_starting_job_takes_up_during_a_sweep_stays(site, jobs):
+    job = {"command": "true", "code": str(DIGITS)}
+    code, long_ago = jobs.prepare(**job).bundles.code, time.time() - 31 * 86_400
+    os.utime(code, (long_ago, long_ago))
+    found = sweep(site, "ours", SweepSpec(delete=True), None, lambda _: jobs.prepare(**job))
+    assert ([each["name"] for each in found], Path(code).exists(), swept(site, None)) == ([code], True, [])

@@ -2,6 +2,7 @@
 
 import socket
 
+import psutil
 import pytest
 
 from airflow_tfsub.errors import ServiceFailed
@@ -77,6 +78,22 @@ def test_an_images_own_entry_point_gets_new_pods_for_each_version(site, kube, cl
         load.let_run()
         assert roll_back(site)["version"] == 1
         load.assert_saw(2, 3, 2)
+
+
+@pytest.mark.slow
+def test_a_server_that_hangs_in_its_own_image_is_restarted(site, kube, cluster):
+    [endpoint] = serve(site, publish_factor(site, 2), **OWN, image=SERVING, port=9000, env={"MARK": kube.namespace})[
+        "endpoints"
+    ]
+    for each in psutil.process_iter(["environ"]):
+        if (each.info["environ"] or {}).get("MARK") == kube.namespace and "kubernetes" not in each.cmdline():
+            each.suspend()
+
+    def restarts():
+        return {each["name"]: each["restartCount"] for each in kube.all("v1", "Pod")[0]["status"]["containerStatuses"]}
+
+    assert eventually(lambda: restarts()["server"] and restarts(), 180, 1) == {"server": 1, "tensorflow": 0}
+    assert eventually(lambda: isinstance(answer := factor(endpoint), int) and answer) == 2
 
 
 @pytest.mark.slow

@@ -11,13 +11,14 @@ from pathlib import Path
 
 import pytest
 
-from airflow_tfsub.errors import ModelError, ModelSuperseded, ServiceFailed, SpecError
+from airflow_tfsub.errors import ModelError, ModelSuperseded, ServiceFailed, SpecError, Unavailable
 from airflow_tfsub.models.repository import Repository
 from airflow_tfsub.serving import rollouts, status
 from airflow_tfsub.serving.service import Service
+from airflow_tfsub.training.supervisor import Job
 from tests.release import support
 from tests.release.support import OWN_COMMAND, factor, finish, publish_factor, roll_back
-from tests.support import eventually, processes
+from tests.support import Jobs, eventually, processes
 
 
 def begin(site, model, **more):
@@ -98,17 +99,49 @@ def test_each_task_that_asked_for_a_broken_version_fails(site):
 
 def test_a_rollout_that_nobody_watched_is_not_failed_for_a_restart_long_after(site):
     rollout, service = begin(site, publish_factor(site, 2)), Service(site, "m")
-    assert service.is_submitted()
+    assert service.is_submitted(rollout.id)
     eventually(lambda: any(Path(site.workspace.services).rglob("server-0.json")) and report(site)["answered"])
     service.revisions.update(lambda record: record.but(deadline=0))
     kill_replica(site)
     assert service.advance().request == rollout.id
 
 
-def test_another_kind_of_connection_to_the_workspace_leaves_a_service_alone(site):
-    serve(site, publish_factor(site, 2))
-    with pytest.raises(SpecError, match='runs on a "tfsub_local" connection'):
-        Service(dataclasses.replace(site, conn_type="kubernetes"), "m").stop()
+def test_new_replicas_that_do_not_serve_in_time_never_replace_those_that_do(site, monkeypatch):
+    first = serve(site, publish_factor(site, 2))
+    rollout, service = begin(site, publish_factor(site, 3), env={"NEW": "1"}), Service(site, "m")
+    service.is_submitted(rollout.id)
+    eventually(lambda: status.Status.look(site, "m", rollout.replicas).has_passed(rollout))
+    service.revisions.update(lambda record: record.but(deadline=0))
+    # As when a pod's sidecar never gets ready.
+    monkeypatch.setattr(status.Status, "not_serving", lambda *_: ["server-0"])
+    with pytest.raises(ServiceFailed, match="Version 1 stays in service"):
+        finish(site, rollout)
+    assert factor(first["endpoints"][0]) == 2
+
+
+def test_a_submit_that_broke_off_is_repeated_and_its_refusal_fails_a_task_that_does_not_wait(site, monkeypatch):
+    rollout, submit = begin(site, publish_factor(site, 2)), site.backend.submit
+    faults = [SpecError("no Secret may be made"), Unavailable("no reply")]
+
+    def in_part(launch):
+        submit(launch)
+        raise faults.pop()
+
+    monkeypatch.setattr(site.backend, "submit", in_part)
+    with pytest.raises(Unavailable):
+        Service(site, "m").advance()
+    with pytest.raises(ServiceFailed, match="no Secret may be made"):
+        Service(site, "m").is_submitted(rollout.id)
+
+
+@pytest.mark.parametrize("other", [{"conn_type": "kubernetes"}, {"conn_id": "far"}], ids=str)
+def test_another_connection_to_the_workspace_leaves_a_service_and_a_job_alone(site, jobs, other):
+    near = dataclasses.replace(site, conn_id="near")
+    far, run = dataclasses.replace(near, **other), Jobs(near, jobs.folder).start(command="sleep 600")
+    serve(near, publish_factor(site, 2))
+    for act in (Service(far, "m").stop, lambda: begin(far, "m"), Job(far, run.job.name).advance):
+        with pytest.raises(SpecError, match='runs on the connection "near", of type tfsub_local'):
+            act()
 
 
 def test_retention_spares_what_is_served_what_comes_and_what_a_rollback_needs(site):
@@ -132,7 +165,7 @@ def test_a_replica_that_is_killed_after_a_rollout_that_nobody_watched_comes_back
     [endpoint] = serve(site, publish_factor(site, 2))["endpoints"]
     for number, served in ((-1, 2), (3, 3)):
         rollout = begin(site, publish_factor(site, number))
-        assert Service(site, "m").is_submitted()
+        assert Service(site, "m").is_submitted(None)
         eventually(lambda rollout=rollout: rollout.id in (report(site)["answered"], report(site)["refused"]))
         kill_replica(site)
         assert eventually(lambda: isinstance(answer := factor(endpoint), int) and answer) == served

@@ -7,11 +7,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from airflow_tfsub.backends.kubernetes import pod_logs
 from airflow_tfsub.backends.kubernetes.pod_logs import Place
 from airflow_tfsub.backends.site import KUBERNETES, open_site
 from airflow_tfsub.errors import SpecError
-from airflow_tfsub.spec.job import parse_job
 from airflow_tfsub.spec.job_file import load_job
+from airflow_tfsub.spec.job_rules import parse_job
 from airflow_tfsub.spec.settings import Settings
 from airflow_tfsub.spec.tfjob import read_manifest
 from airflow_tfsub.training.identity import Origin, Try
@@ -176,3 +177,10 @@ def test_a_place_counts_the_lines_that_the_server_will_repeat(times):
     for stamp in stamps:
         place = place.after(stamp)
     assert place == (max(stamps), sum(stamp[:19] == max(stamps)[:19] for stamp in stamps))
+
+
+def test_a_pods_log_is_read_ahead_only_so_far_and_not_for_ever(monkeypatch):
+    monkeypatch.setattr(pod_logs, "IDLE_SECONDS", 0.3)
+    stream = pod_logs._Stream(None, ((pod_logs.Place("2026", n), bytes(1 << 20)) for n in range(1, 1000)))
+    stream._thread.join(30)
+    assert (stream._thread.is_alive(), len(list(stream.take(pod_logs.Place(), 0))) <= 9) == (False, True)

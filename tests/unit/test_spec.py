@@ -9,7 +9,8 @@ from airflow_tfsub.errors import SpecError
 from airflow_tfsub.provider_info import get_provider_info
 from airflow_tfsub.spec.base import LATER
 from airflow_tfsub.spec.export import ExportSpec
-from airflow_tfsub.spec.job import JobSpec, parse_job
+from airflow_tfsub.spec.job import JobSpec
+from airflow_tfsub.spec.job_rules import parse_job
 from airflow_tfsub.spec.resources import Resources, parse_resources
 from airflow_tfsub.spec.service import BoardSpec, ServiceSpec
 from airflow_tfsub.spec.settings import Settings

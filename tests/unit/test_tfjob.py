@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from airflow_tfsub.errors import SpecError
-from airflow_tfsub.spec.job import parse_job
 from airflow_tfsub.spec.job_file import load_job
+from airflow_tfsub.spec.job_rules import parse_job
 from airflow_tfsub.spec.tfjob import read_manifest
 from airflow_tfsub.training.record import JobRecord
 from tests.unit.test_kubernetes import record_of, request_for

@@ -5,7 +5,7 @@ import pytest
 from airflow_tfsub.agent.plan import ENDED, RELEASED, RUNNING, STOPPED, Report
 from airflow_tfsub.backends.contract import Observation, ReplicaStatus, State
 from airflow_tfsub.bundle.software import Bundles
-from airflow_tfsub.spec.job import parse_job
+from airflow_tfsub.spec.job_rules import parse_job
 from airflow_tfsub.training import liveness
 from airflow_tfsub.training.identity import Origin, Try
 from airflow_tfsub.training.record import Phase, Work

@@ -21,7 +21,7 @@ from airflow_tfsub.backends.yarn.master_log import endings_in
 from airflow_tfsub.backends.yarn.options import Options
 from airflow_tfsub.errors import SpecError, Unavailable
 from airflow_tfsub.spec.http import Endpoint
-from airflow_tfsub.spec.job import parse_job
+from airflow_tfsub.spec.job_rules import parse_job
 from airflow_tfsub.spec.settings import Settings
 from airflow_tfsub.training.identity import Origin, Try
 from airflow_tfsub.training.planning import make_launch, prepare_work

@@ -18,7 +18,7 @@ from airflow_tfsub.spec.kubernetes import CONTAINER
 
 # Of a longer line only the start and the end are kept, as of a progress bar that never ends its line.
 LONGEST_LINE = 1 << 20
-WAITING_LINES = 20_000
+WAITING_LINES, WAITING_BYTES = 20_000, 8 << 20
 # A stream that nobody reads ends after this long, and that of a deleted pod is waited for that long.
 IDLE_SECONDS, LAST_LINES_SECONDS = 60, 3
 READ_SECONDS = 10
@@ -127,6 +127,7 @@ class _Stream:
     def __init__(self, pod: Pod, lines: Iterator[tuple[Place, bytes]]) -> None:
         self.pod = pod
         self._lines: queue.Queue[tuple[Place, bytes]] = queue.Queue(WAITING_LINES)
+        self._taken_bytes, self._asked_at = 0, time.monotonic()
         self._thread = threading.Thread(target=self._read, args=(lines,), daemon=True)
         self._thread.start()
 
@@ -136,18 +137,28 @@ class _Stream:
 
     def take(self, passed: Place, deadline: float) -> Iterator[tuple[Place, bytes]]:
         """What has come, and until `deadline` what is still to come. Up to `passed` it was read in another way."""
-        left = self._lines.qsize()
+        left, self._asked_at = self._lines.qsize(), time.monotonic()
         while left or (time.monotonic() < deadline and not self.is_spent):
             with contextlib.suppress(queue.Empty):
                 place, line = self._lines.get(timeout=0.05)
                 left = max(0, left - 1)
+                self._taken_bytes += len(line)
                 if (place.stamp[:19], place.seen) >= (passed.stamp[:19], passed.seen) and place != passed:
                     yield place, line
 
     def _read(self, lines: Iterator[tuple[Place, bytes]]) -> None:
+        read_bytes = 0
         with contextlib.suppress(Unavailable, queue.Full):
-            for each in lines:
-                self._lines.put(each, timeout=IDLE_SECONDS)
+            for place, line in lines:
+                while read_bytes - self._taken_bytes > WAITING_BYTES and not self._is_forgotten():
+                    time.sleep(0.05)
+                if self._is_forgotten():
+                    return
+                self._lines.put((place, line), timeout=IDLE_SECONDS)
+                read_bytes += len(line)
+
+    def _is_forgotten(self) -> bool:
+        return time.monotonic() - self._asked_at > IDLE_SECONDS
 
 
 def _stamped(pieces: Iterator[bytes], whole: bool) -> Iterator[tuple[str, bytes]]:

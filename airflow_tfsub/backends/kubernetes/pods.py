@@ -9,6 +9,7 @@ import posixpath
 from collections.abc import Mapping
 
 from airflow_tfsub.agent import kubernetes as agent
+from airflow_tfsub.agent.service import HUNG_SECONDS
 from airflow_tfsub.backends.contract import Beside, Launch
 from airflow_tfsub.backends.kubernetes.api import Object
 from airflow_tfsub.backends.kubernetes.options import STOCK_IMAGE, Options
@@ -75,6 +76,11 @@ def _with_server(pod: Object, beside: Beside) -> Object:
     server = {key: value for key, value in own.items() if key not in ("command", "args", "readinessProbe")}
     server |= _filled(name=SERVER, image=beside.image, command=beside.command)
     server["terminationMessagePolicy"] = "FallbackToLogsOnError"
+    if "livenessProbe" not in server:
+        # The agent cannot end a hung server in another container, but its port is open only while that answers.
+        answers = {"tcpSocket": {"port": agent.PORT}, "periodSeconds": 1}
+        server["startupProbe"] = {**answers, "failureThreshold": 1_000_000}
+        server["livenessProbe"] = {**answers, "failureThreshold": round(HUNG_SECONDS)}
     # The agent's Secret holds the workspace's keys.
     server["volumeMounts"] = [*(m for m in own["volumeMounts"] if not m["mountPath"].startswith("/tfsub/")), models]
     small = {key: value for key, value in own.items() if key not in ("ports", "livenessProbe", "startupProbe")}

@@ -16,6 +16,7 @@ from typing import Any
 import psutil
 
 from airflow_tfsub.agent.files import FileStore
+from airflow_tfsub.agent.server import LOOPBACK
 from airflow_tfsub.agent.store import scheme_of
 from airflow_tfsub.backends import probe
 from airflow_tfsub.backends.contract import Backend, BaseEnvironment, Launch, Observation, ReplicaStatus, State
@@ -29,7 +30,6 @@ from airflow_tfsub.storage.workspace import Workspace
 
 # Every process of a launch inherits this, which finds them when their keeper has been killed.
 MARKER = "TFSUB_LAUNCH"
-LOOPBACK = "127.0.0.1"
 
 
 class Options(Spec):

@@ -11,7 +11,7 @@ import zlib
 from http.server import BaseHTTPRequestHandler
 from typing import Any
 
-from .errors import Refusal
+from .errors import RequestError
 from .model import Model
 from .routes import answer
 
@@ -57,7 +57,7 @@ class Handler(BaseHTTPRequestHandler):
             with _TURN if len(body) > LARGE_BYTES else contextlib.nullcontext():
                 content = answer(self._model, self.command, self.path, body)
             self._send(200, content)
-        except Refusal as refusal:
+        except RequestError as refusal:
             self.close_connection = self.close_connection or body is None
             self._send(refusal.status, {"error": str(refusal)})
             if body is None:
@@ -84,16 +84,16 @@ class Handler(BaseHTTPRequestHandler):
             if self.headers.get("Content-Encoding", "").lower() == "gzip":
                 body = zlib.decompressobj(wbits=31).decompress(body, MAX_BODY_BYTES + 1)
         except (ValueError, zlib.error):
-            raise Refusal("Malformed request: its length or encoding is wrong") from None
+            raise RequestError("Malformed request: its length or encoding is wrong") from None
         if len(body) > MAX_BODY_BYTES or (len(body) > LARGE_BYTES and sum(map(body.count, b"[{")) > MAX_LISTS):
-            raise Refusal(_TOO_LARGE, 413)
+            raise RequestError(_TOO_LARGE, 413)
         return body
 
     def _read(self, size: int, so_far: int) -> bytes:
         if size < 0:
             raise ValueError(size)
         if so_far + size > MAX_BODY_BYTES:
-            raise Refusal(_TOO_LARGE, 413)
+            raise RequestError(_TOO_LARGE, 413)
         return self.rfile.read(size)
 
     def _send(self, status: int, content: dict[str, Any]) -> None:

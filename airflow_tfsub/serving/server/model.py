@@ -9,7 +9,7 @@ import tensorflow as tf
 from tensorflow.core.framework.types_pb2 import DataType
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
-from .errors import Refusal
+from .errors import RequestError
 from .tensors import read_inputs, write_outputs
 
 
@@ -34,7 +34,7 @@ class Model:
     def predict(self, request: dict[str, Any]) -> dict[str, Any]:
         name = request.get("signature_name") or "serving_default"
         if name not in self._model.signatures:
-            raise Refusal(f'Serving signature name: "{name}" not found in signature def')
+            raise RequestError(f'Serving signature name: "{name}" not found in signature def')
         wanted = self.signatures[name]["inputs"]
         arrays = read_inputs(request, {key: info["dtype"] for key, info in wanted.items()})
         try:
@@ -45,9 +45,11 @@ class Model:
                 f"{[int(dim['size']) for dim in info['tensor_shape']['dim']]}"
                 for key, info in wanted.items()
             )
-            raise Refusal(f"{gist(error)} ({shapes})") from None
+            raise RequestError(f"{gist(error)} ({shapes})") from None
         except tf.errors.OpError as error:
-            raise Refusal(gist(error), 429 if isinstance(error, tf.errors.ResourceExhaustedError) else 500) from None
+            raise RequestError(
+                gist(error), 429 if isinstance(error, tf.errors.ResourceExhaustedError) else 500
+            ) from None
         return write_outputs({key: tensor.numpy() for key, tensor in outputs.items()}, rows="instances" in request)
 
 

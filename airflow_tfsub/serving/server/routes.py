@@ -6,7 +6,7 @@ import re
 from typing import Any
 from urllib.parse import unquote
 
-from .errors import Refusal
+from .errors import RequestError
 from .model import Model
 from .tensors import parse_request
 
@@ -20,18 +20,18 @@ _ROUTES = {
 def answer(model: Model, method: str, path: str, body: bytes) -> dict[str, Any]:
     route = _ROUTES[method].fullmatch(path.partition("?")[0]) if method in _ROUTES else None
     if not route:
-        raise Refusal(f"Malformed request: {method} {path}")
+        raise RequestError(f"Malformed request: {method} {path}")
     if not route["name"]:
-        raise Refusal("Missing model name in request.")
+        raise RequestError("Missing model name in request.")
     if route["label"]:
-        raise Refusal(f"Unrecognized servable version label: {unquote(route['label'])}")
+        raise RequestError(f"Unrecognized servable version label: {unquote(route['label'])}")
     name, verb = unquote(route["name"]), (route["verb"] or "status").lower()
     version = int(route["version"]) if route["version"] else None
     if verb == "status":
         return _status(model, name, version)
     if name != model.name or version not in (None, model.version):
         asked = f"Latest({name})" if version is None else f"Specific({name}, {version})"
-        raise Refusal(f"Servable not found for request: {asked}", 404)
+        raise RequestError(f"Servable not found for request: {asked}", 404)
     if verb == "predict":
         return model.predict(parse_request(body))
     if verb == "metadata":
@@ -39,13 +39,13 @@ def answer(model: Model, method: str, path: str, body: bytes) -> dict[str, Any]:
             "model_spec": {"name": name, "signature_name": "", "version": str(model.version)},
             "metadata": {"signature_def": {"signature_def": model.signatures}},
         }
-    raise Refusal(f"The built-in server has no :{verb}. Use :predict, or install TensorFlow Serving.", 501)
+    raise RequestError(f"The built-in server has no :{verb}. Use :predict, or install TensorFlow Serving.", 501)
 
 
 def _status(model: Model, name: str, version: int | None) -> dict[str, Any]:
     if version is not None and (name, version) != (model.name, model.version):
-        raise Refusal(f"Could not find version {version} of model {name}", 404)
+        raise RequestError(f"Could not find version {version} of model {name}", 404)
     if name != model.name:
-        raise Refusal(f"Could not find any versions of model {name}", 404)
+        raise RequestError(f"Could not find any versions of model {name}", 404)
     status = {"error_code": "OK", "error_message": ""}
     return {"model_version_status": [{"version": str(model.version), "state": "AVAILABLE", "status": status}]}

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from .errors import Refusal
+from .errors import RequestError
 
 try:
     # It reads numbers five times as fast.
@@ -39,23 +39,25 @@ _JSON_TYPES = {type(None): "Null", dict: "Object", list: "Array", str: "String",
 
 def parse_request(body: bytes) -> dict[str, Any]:
     if not body or body.isspace():
-        raise Refusal("JSON Parse error: The document is empty")
+        raise RequestError("JSON Parse error: The document is empty")
     try:
         request = _loads(body)
     except (ValueError, RecursionError) as error:
         problem, offset = getattr(error, "msg", "Invalid value"), getattr(error, "pos", 0)
-        raise Refusal(f"JSON Parse error: {problem}. at offset: {offset}") from None
+        raise RequestError(f"JSON Parse error: {problem}. at offset: {offset}") from None
     if not isinstance(request, dict):
-        raise Refusal(f"JSON Value: {_brief(request)} Is not object")
+        raise RequestError(f"JSON Value: {_brief(request)} Is not object")
     if not isinstance(request.get("signature_name", ""), str):
-        raise Refusal(f"JSON Value: {_brief(request)} Not formatted correctly 'signature_name' key must be a string")
+        raise RequestError(
+            f"JSON Value: {_brief(request)} Not formatted correctly 'signature_name' key must be a string"
+        )
     if "instances" in request and "inputs" in request:
-        raise Refusal(
+        raise RequestError(
             f"JSON Value: {_brief(request)} Not formatted correctly expecting only one of 'inputs' or 'instances' "
             "keys to exist"
         )
     if "instances" not in request and "inputs" not in request:
-        raise Refusal("Missing 'inputs' or 'instances' key")
+        raise RequestError("Missing 'inputs' or 'instances' key")
     return request
 
 
@@ -65,14 +67,14 @@ def read_inputs(request: dict[str, Any], dtypes: dict[str, str]) -> dict[str, An
     columns = request["inputs"]
     if not _is_named(columns):
         if len(dtypes) != 1:
-            raise Refusal(
+            raise RequestError(
                 "inputs is a plain value/list, but expecting an object as multiple input tensors required as per "
                 "tensorinfo_map"
             )
         columns = dict.fromkeys(dtypes, columns)
     for name in dtypes:
         if name not in columns:
-            raise Refusal(f"Missing named input: {name} in 'inputs' object.")
+            raise RequestError(f"Missing named input: {name} in 'inputs' object.")
     return {name: _array(columns[name], dtype) for name, dtype in dtypes.items()}
 
 
@@ -84,9 +86,9 @@ def write_outputs(outputs: dict[str, Any], rows: bool) -> dict[str, Any]:
     size = None
     for name, column in columns.items():
         if not isinstance(column, list):
-            raise Refusal(f"Tensor name: {name} has no shape information ")
+            raise RequestError(f"Tensor name: {name} has no shape information ")
         if size not in (None, len(column)):
-            raise Refusal(f"Tensor name: {name} has inconsistent batch size: {len(column)} expecting: {size}")
+            raise RequestError(f"Tensor name: {name} has inconsistent batch size: {len(column)} expecting: {size}")
         size = len(column)
     if len(columns) == 1:
         return {"predictions": next(iter(columns.values()))}
@@ -103,12 +105,14 @@ def _loads(body: bytes) -> Any:
 
 def _from_rows(rows: Any, dtypes: dict[str, str]) -> dict[str, Any]:
     if not isinstance(rows, list):
-        raise Refusal(f"JSON Value: {_brief(rows)} Not formatted correctly Expecting 'instances' to be an list/array")
+        raise RequestError(
+            f"JSON Value: {_brief(rows)} Not formatted correctly Expecting 'instances' to be an list/array"
+        )
     if not rows:
-        raise Refusal("JSON Value: [] Not formatted correctly No values in 'instances' array")
+        raise RequestError("JSON Value: [] Not formatted correctly No values in 'instances' array")
     if not _is_named(rows[0]):
         if len(dtypes) != 1:
-            raise Refusal(
+            raise RequestError(
                 "instances is a plain list, but expecting list of objects as multiple input tensors required as per "
                 "tensorinfo_map"
             )
@@ -116,15 +120,15 @@ def _from_rows(rows: Any, dtypes: dict[str, str]) -> dict[str, Any]:
     for number, row in enumerate(rows):
         start = f"Failed to process element: {number}"
         if not _is_named(row):
-            raise Refusal(f"Expecting object but got list at item {number} of input list")
+            raise RequestError(f"Expecting object but got list at item {number} of input list")
         for name in row:
             if name not in dtypes:
-                raise Refusal(
+                raise RequestError(
                     f"{start} key: {name} of 'instances' list. Error: INVALID_ARGUMENT: JSON object: does not have "
                     f"named input: {name}"
                 )
         if len(row) != len(dtypes):
-            raise Refusal(
+            raise RequestError(
                 f"{start} of 'instances' list. JSON object: {_brief(row)} keys must be equal to: {','.join(dtypes)}"
             )
     return {name: _column([row[name] for row in rows], dtype, f" key: {name}") for name, dtype in dtypes.items()}
@@ -133,13 +137,13 @@ def _from_rows(rows: Any, dtypes: dict[str, str]) -> dict[str, Any]:
 def _column(rows: list[Any], dtype: str, key: str) -> Any:
     try:
         return _array(rows, dtype)
-    except Refusal:
+    except RequestError:
         # Only now row by row, to say which one is at fault.
         for number, row in enumerate(rows):
             try:
                 _array([rows[0], row], dtype)
-            except Refusal as error:
-                raise Refusal(
+            except RequestError as error:
+                raise RequestError(
                     f"Failed to process element: {number}{key} of 'instances' list. Error: INVALID_ARGUMENT: {error}"
                 ) from None
         raise
@@ -147,7 +151,7 @@ def _column(rows: list[Any], dtype: str, key: str) -> Any:
 
 def _array(value: Any, dtype: str) -> Any:
     if dtype not in _TYPES:
-        raise Refusal(f"Conversion of JSON Value: {_brief(value)} to type: {dtype}", 501)
+        raise RequestError(f"Conversion of JSON Value: {_brief(value)} to type: {dtype}", 501)
     kind, accepted, label = _TYPES[dtype]
     shape: list[int] = []
     flat = [value]
@@ -156,7 +160,7 @@ def _array(value: Any, dtype: str) -> Any:
         for item in flat:
             if not isinstance(item, list) or len(item) != size:
                 found = len(item) if isinstance(item, list) else 0
-                raise Refusal(
+                raise RequestError(
                     f"Encountered list at unexpected size: {found} at level: {len(shape)} expected size: {size}"
                 )
         shape.append(size)
@@ -168,10 +172,10 @@ def _array(value: Any, dtype: str) -> Any:
                 return np.frombuffer(struct.Struct(f"{len(flat)}d").pack(*flat)).astype(kind).reshape(shape)
             return np.array([_bytes(item) for item in flat] if kind is object else flat, dtype=kind).reshape(shape)
     except (OverflowError, ValueError, struct.error):
-        raise Refusal(f"JSON Value: {_brief(value)} does not fit a tensor of type: {label}") from None
+        raise RequestError(f"JSON Value: {_brief(value)} does not fit a tensor of type: {label}") from None
     wrong = next(item for item in flat if type(item) not in accepted or not _in_range([item], kind, accepted))
     if isinstance(wrong, list):
-        raise Refusal(f"Encountered list at unexpected level: {len(shape)} expected < {len(shape)}")
+        raise RequestError(f"Encountered list at unexpected level: {len(shape)} expected < {len(shape)}")
     raise _wrong_type(wrong, label)
 
 
@@ -190,7 +194,7 @@ def _bytes(item: Any) -> bytes:
         text = "".join(item["b64"].split()).rstrip("=")
         return base64.b64decode(text + "=" * (-len(text) % 4), validate=True)
     except (binascii.Error, ValueError):
-        raise Refusal(f"JSON Value: {_brief(item)} Not formatted correctly Unable to base64 decode") from None
+        raise RequestError(f"JSON Value: {_brief(item)} Not formatted correctly Unable to base64 decode") from None
 
 
 def _is_named(value: Any) -> bool:
@@ -209,9 +213,9 @@ def _plain(name: str, array: Any) -> Any:
     return convert(array.tolist())
 
 
-def _wrong_type(value: Any, label: str) -> Refusal:
+def _wrong_type(value: Any, label: str) -> RequestError:
     kind = _JSON_TYPES.get(type(value), str(value))
-    return Refusal(f"JSON Value: {_brief(value)} Type: {kind} is not of expected type: {label}")
+    return RequestError(f"JSON Value: {_brief(value)} Type: {kind} is not of expected type: {label}")
 
 
 def _brief(value: Any) -> str:
