@@ -22,8 +22,10 @@ REST_SHARE = 0.2
 
 
 class Follower:
-    def __init__(self, job: Job, emit: Callable[[str], None]) -> None:
-        self._job = job
+    """With `leaves_the_end`, all that is told of a job that has ended is left to the next follower."""
+
+    def __init__(self, job: Job, emit: Callable[[str], None], leaves_the_end: bool = False) -> None:
+        self._job, self._leaves_the_end = job, leaves_the_end
         self._output = emit
         workspace = job.site.workspace
         self._relay = LogRelay(workspace.store, emit, join(workspace.jobs, job.name, "log_position.json"))
@@ -44,6 +46,19 @@ class Follower:
     def poll(self) -> dict[str, Any] | None:
         """The job's result, or None while it runs. A job that has failed raises its error."""
         record = self._job.advance()
+        if not (self._leaves_the_end and record.phase == Phase.ENDED):
+            self._pass_on(record)
+        if record.phase == Phase.ENDED and record.failure:
+            raise record.failure.error()
+        return record.result
+
+    def wait(self) -> dict[str, Any]:
+        outage = Outage()
+        while (result := outage.ride_out(self.poll, self._emit)) is None:
+            time.sleep(self._job.pause)
+        return result
+
+    def _pass_on(self, record: JobRecord) -> None:
         folders = [attempt_folder(self._job.site, record.name, number) for number in range(1, record.attempt + 1)]
         if self._relay.attempt < record.attempt:
             self._relay.pump(folders[:-1], True, record)
@@ -61,15 +76,6 @@ class Follower:
             self._job.output.pump(record)
         if record.phase == Phase.ENDED and (left := unpublished(self._job.site, record)):
             self._emit(f"What failed attempts wrote is not published, and is kept in {', '.join(left)}")
-        if record.phase == Phase.ENDED and record.failure:
-            raise record.failure.error()
-        return record.result
-
-    def wait(self) -> dict[str, Any]:
-        outage = Outage()
-        while (result := outage.ride_out(self.poll, self._emit)) is None:
-            time.sleep(self._job.pause)
-        return result
 
     def _emit(self, line: str) -> None:
         self._news_at = time.monotonic()

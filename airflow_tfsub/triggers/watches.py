@@ -139,7 +139,8 @@ class JobWatch(Watch):
             if record.phase not in (Phase.SUBMITTING, Phase.STOPPING) and not record.failure:
                 emit(f"Job {self.job} is submitted.")
                 return {"job": self.job, "conn_id": self.conn_id}
-        self._follower = self._follower or Follower(self._job, emit)
+        # A triggerer may close a trigger's log before its last lines are in it, so the resumed task relays those.
+        self._follower = self._follower or Follower(self._job, emit, leaves_the_end=self._one_of_many)
         try:
             result = self._follower.poll()
         finally:

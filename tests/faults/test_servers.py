@@ -1,10 +1,17 @@
 """Airflow's own servers go away."""
 
 import re
+import uuid
 
 import pytest
 
 pytestmark = [pytest.mark.faults, pytest.mark.alone, pytest.mark.timeout(900)]
+
+
+def keep_trigger_logs(case):
+    """A triggerer that gets a trigger back empties the file that it had for it."""
+    for file in case.airflow.home.glob(f"logs/*/run_id={case.run.id}/**/*.trigger.*[0-9].log"):
+        file.rename(file.with_suffix(f".{uuid.uuid4().hex}.kept.log"))
 
 
 def test_a_job_lives_through_a_triggerers_restart_and_a_takeover_from_a_stalled_one(case):
@@ -19,12 +26,10 @@ def test_a_job_lives_through_a_triggerers_restart_and_a_takeover_from_a_stalled_
     with case.hushed():
         for each in first:
             each.suspend()
-    # A triggerer that gets a trigger back empties the file that it had for it.
-    for file in airflow.home.glob(f"logs/*/run_id={case.run.id}/**/*.trigger.*.log"):
-        file.rename(file.with_suffix(".kept.log"))
+    keep_trigger_logs(case)
     airflow.start_server("second", "triggerer")
     case.callback(airflow.kill_server, "second")
-    case.until_followed("deferred")
+    keep_trigger_logs(case.until_followed("deferred"))
     for each in first:
         each.resume()
     case.until(lambda: "invoking on_kill" in case.log)
