@@ -48,5 +48,7 @@ def _delay(triggerer: Triggerer, jobs: Jobs, name: str, others: Callable[[], lis
         sign.touch()
         eventually(lambda waiting=waiting: triggerer.deferred() < waiting)
         delays.append(time.perf_counter() - began)
-    print(f"  {name}: mean {statistics.mean(delays):.2f} s of {ROUNDS}, from {min(delays):.2f} to {max(delays):.2f}")
-    return statistics.mean(delays)
+    print(
+        f"  {name}: median {statistics.median(delays):.2f} s of {ROUNDS}, from {min(delays):.2f} to {max(delays):.2f}"
+    )
+    return statistics.median(delays)
