@@ -1,8 +1,8 @@
 """`python -m tests.clusters [PYTEST ARGUMENTS]`: start each cluster, run its tests, and take it down.
 
-With FULL set, also the slow tests, the whole fault matrix, Kueue, and the Kerberos and failover clusters. CLUSTERS may
-name "local", "yarn" or "kubernetes" alone. With TFSUB_TEST_YARN or TFSUB_TEST_KUBERNETES, the tests run on that outside
-cluster instead, less those that disturb it.
+With FULL set, also the slow tests, the whole fault matrix, Kueue, the Kerberos and failover clusters, and both clusters
+at once. CLUSTERS may name "local", "yarn", "kubernetes" or "both" alone. With TFSUB_TEST_YARN or TFSUB_TEST_KUBERNETES,
+the tests run on that outside cluster instead, less those that disturb it.
 """
 
 import os
@@ -33,7 +33,7 @@ def steps(name, marks, full):
 
 
 def on_this_machine(full):
-    here = "not yarn and not kubernetes" + ("" if full else " and not slow")
+    here = "not yarn and not kubernetes and not across" + ("" if full else " and not slow")
     ours = ["-m", f"(backend or compose or slow) and not faults and {here}", "-n", "2", "--dist", "loadgroup"]
     others = [] if FAULTS_ONLY else [ours]
     if others:
@@ -68,10 +68,15 @@ def on_kubernetes(full):
             check(running.on_node(cluster, *step))
 
 
+def on_both(full):
+    if full and not FAULTS_ONLY:
+        check(running.on_both(*PYTEST, "-m", "across"))
+
+
 def main():
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
-    suites = {"local": on_this_machine, "yarn": on_yarn, "kubernetes": on_kubernetes}
+    suites = {"local": on_this_machine, "yarn": on_yarn, "kubernetes": on_kubernetes, "both": on_both}
     outside = [name for name in suites if os.environ.get(f"TFSUB_TEST_{name.upper()}")]
     chosen = os.environ.get("CLUSTERS", "").split() or outside or suites
     if unknown := set(chosen) - set(suites):

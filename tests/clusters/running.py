@@ -1,6 +1,7 @@
 """Have a cluster for the length of a block, and run commands beside it."""
 
 import contextlib
+import functools
 import os
 import shutil
 import subprocess
@@ -9,9 +10,10 @@ import tempfile
 
 from tests.clusters import tools
 from tests.clusters.hadoop.cluster import Cluster as Hadoop
-from tests.clusters.hadoop.settings import Options
+from tests.clusters.hadoop.settings import ADDRESSES, Options
 from tests.clusters.kubernetes import programs
 from tests.clusters.kubernetes.cluster import Cluster as Kubernetes
+from tests.clusters.kubernetes.settings import ADDRESS
 
 
 @contextlib.contextmanager
@@ -33,6 +35,21 @@ def kubernetes(kueue=False):
         tools.seaweedfs()
         cluster.up(addons)
         yield cluster
+
+
+def on_both(*command):
+    """It runs on Hadoop's edge host, which alone has a route to Kubernetes' API and S3."""
+    with hadoop() as first, kubernetes() as second:
+        edge, node = functools.partial(first.on, "edge", "ip"), functools.partial(second.on_node, "ip")
+        for step in (
+            edge("link", "add", "across", "type", "veth", "peer", "across", "netns", second.network),
+            *(side("link", "set", "across", "up") for side in (edge, node)),
+            edge("route", "add", ADDRESS, "dev", "across"),
+            node("route", "add", ADDRESSES["edge"], "dev", "across"),
+        ):
+            subprocess.run(step, check=True)
+        found = {"TFSUB_TEST_HADOOP": first.state, "TFSUB_TEST_NODE": second.state, "KUBECONFIG": second.kubeconfig}
+        return _run(first.on("edge", *command), **found)
 
 
 def on_edge(cluster, *command):

@@ -38,7 +38,7 @@ def test_shards_prepare_one_data_set_which_a_sensor_sees_only_when_it_is_whole(j
     given |= {"input_path": f"{yarn.root}/raw", "output_path": f"{yarn.root}/out"}
     given["command"] = 'for f in %input_path%/*; do tr a-z A-Z < "$f" > %output_path%/$(basename "$f"); done'
     sensor = PathWatch(conn_id="unused", uri=f"{yarn.root}/out", marker="_SUCCESS")
-    sensor.site = yarn.site
+    sensor._site = yarn.site
     run = jobs.start_spec(DataPrepOperator.check(given, str(tmp_path)), training=False)
     assert run.until(lambda: sensor.poll(print)).job.load().result
     run.wait()
@@ -134,7 +134,7 @@ def test_a_code_folder_on_hdfs_is_packed_without_the_jobs_own_output_and_its_scr
 
 def test_a_sensor_without_a_marker_waits_for_data_and_not_for_hadoops_drafts(yarn):
     sensor = PathWatch(conn_id="unused", uri=f"{yarn.root}/day")
-    sensor.site = yarn.site
+    sensor._site = yarn.site
     assert sensor.look(print) is None
     yarn.put("day/_temporary/part-0", "row")
     assert sensor.look(print) is None

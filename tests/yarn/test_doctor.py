@@ -13,7 +13,7 @@ pytestmark = pytest.mark.yarn
     [
         ({"host": "127.0.0.1:1"}, "reachability", "Put the address of its web UI into the connection's host"),
         ({"queue": "smal"}, "queue", 'no leaf queue "smal".* Did you mean "small"'),
-        ({"workspace": "hdfs:///closed"}, "workspace", "Give the connection's user the right to, or set another"),
+        ({"workspace": "hdfs:///closed"}, "workspace", "Let the connection's user write .*, or set another"),
         ({"login": "nobody"}, "rights", "hdfs dfs -mkdir -p /user/nobody/.yarn/services && hdfs dfs -chown -R nobody"),
     ],
 )

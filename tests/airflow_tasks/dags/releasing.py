@@ -53,3 +53,17 @@ with DAG("board", default_args=SMALL):
     trained = TFTrainOperator(task_id="train", command="true")
     board = TensorBoardOperator(task_id="board", log_dir=trained.output, deferrable=True)
     ServiceStopOperator(task_id="stop", name=board.output)
+
+with DAG("across"):
+    trained = TFTrainOperator(
+        task_id="train",
+        conn_id="hadoop",
+        code="{{ dag_run.conf.code }}",
+        command="python train.py --data %input_path% --checkpoints %checkpoint_path% --logs %log_dir% "
+        "--export %saved_model_path%",
+        input_path=FOLDER,
+        workers=2,
+        resources="memory=2G,vcores=1",
+    )
+    model = ModelExportOperator(task_id="export", model=trained.output, name="digits", require={"accuracy": ">= 0.9"})
+    ModelServeOperator(task_id="serve", model=model.output, **SMALL)

@@ -23,11 +23,11 @@ class Cluster:
     def __init__(self, state):
         self.state = Path(state).resolve()
         self.kubeconfig = self.state / "kubeconfig"
-        self._name = "tfsub-" + hashlib.sha256(bytes(self.state)).hexdigest()[:8]
+        self.network = "tfsub-" + hashlib.sha256(bytes(self.state)).hexdigest()[:8]
 
     def on_node(self, *command):
         """The argument list that runs `command` in the cluster's network, which has no route out."""
-        return ["nsenter", f"--net=/run/netns/{self._name}", *map(str, command)]
+        return ["nsenter", f"--net=/run/netns/{self.network}", *map(str, command)]
 
     def as_client(self, *command):
         """The same, with the cluster's DNS."""
@@ -107,8 +107,8 @@ class Cluster:
                             os.kill(int(pid), signal.SIGKILL)
                         os.rmdir(folder)
                 time.sleep(0.05)
-        if Path("/run/netns", self._name).exists():
-            subprocess.run(["ip", "netns", "delete", self._name], check=True)
+        if Path("/run/netns", self.network).exists():
+            subprocess.run(["ip", "netns", "delete", self.network], check=True)
 
     def _spawn(self, name, argv):
         folders = (self.state / "cgroups").read_text().split("\n")
@@ -127,11 +127,11 @@ class Cluster:
         (self.state / f"{name}.pid").write_text(str(started.pid))
 
     def _create_network(self):
-        subprocess.run(["ip", "netns", "add", self._name], check=True)
+        subprocess.run(["ip", "netns", "add", self.network], check=True)
         # Without an address of its own, a bridge takes one of its pods' and leaves them stale neighbours.
         steps = ["link add pods address 02:00:00:00:00:01 type bridge", f"address add {ADDRESS}/24 dev pods"]
         steps += ["link set lo up", "link set pods up", f"route add {settings.SERVICES} dev pods"]
-        subprocess.run(["ip", "-n", self._name, "-batch", "-"], input="\n".join(steps), text=True, check=True)
+        subprocess.run(["ip", "-n", self.network, "-batch", "-"], input="\n".join(steps), text=True, check=True)
 
     def _create_cgroups(self):
         """Below our own, whose limits then cover the cluster."""
@@ -140,7 +140,7 @@ class Cluster:
             raise SystemExit(
                 "The Kubernetes test cluster needs cgroup v1. For one of your own, see docs/architecture.md."
             )
-        folders = {name: Path("/sys/fs/cgroup", name, own[name], self._name) for name in CGROUPS}
+        folders = {name: Path("/sys/fs/cgroup", name, own[name], self.network) for name in CGROUPS}
         (self.state / "cgroups").write_text("\n".join(map(str, folders.values())))
         for folder in folders.values():
             folder.mkdir()
@@ -150,7 +150,7 @@ class Cluster:
     def _start_node(self):
         apart = ["unshare", "--mount", "--pid", "--uts", "--ipc", "--cgroup", "--fork", "--kill-child", "--mount-proc"]
         self._spawn(
-            "node", ["ip", "netns", "exec", self._name, *apart, "bash", "-ec", settings.node_script(self.state)]
+            "node", ["ip", "netns", "exec", self.network, *apart, "bash", "-ec", settings.node_script(self.state)]
         )
 
     def _install(self, addon):
