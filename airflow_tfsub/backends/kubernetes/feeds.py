@@ -48,7 +48,8 @@ class Feed:
     def _watch(self) -> None:
         """It starts from the present. What happened before is unknown, so every pulse changes."""
         self.starts += 1
-        version = ""
+        # Without a version, Kubernetes 1.34 on an older etcd refuses a watch that asks for bookmarks.
+        version = self._api.call("GET", self._path, limit=1)["metadata"]["resourceVersion"]
         try:
             while self.thread.wanted and self._has_listeners():
                 began = time.monotonic()

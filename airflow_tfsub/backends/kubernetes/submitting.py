@@ -22,7 +22,7 @@ Right = tuple[str, Kind, str]
 
 
 def rights_to_follow(kind: Kind) -> list[Right]:
-    own = [(verb, kind, "") for verb in (["get"] if kind == DEPLOYMENT else ["get", "watch"])]
+    own = [(verb, kind, "") for verb in (["get"] if kind == DEPLOYMENT else ["get", "list", "watch"])]
     return [*own, ("list", POD, ""), ("watch", POD, ""), ("get", POD, "log"), ("list", EVENT, "")]
 
 
