@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
+import gc
 import time
 from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING, Any
@@ -36,7 +38,9 @@ class WatchTrigger(BaseTrigger):
         return "airflow_tfsub.triggers.watch.WatchTrigger", {"watch": self.watch}
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
+        _freeze_once("Airflow's modules")
         while not isinstance(outcome := await Turns.of_this_loop().run(self.watch["conn_id"], self._poll), dict):
+            _freeze_once("those that the first look has imported")
             await self._rest(*outcome)
         await asyncio.sleep(min(self.watch.get("not_before", 0) - time.time(), LONGEST_HOLD))
         yield TriggerEvent({"watch": self.watch, **outcome})  # type: ignore[no-untyped-call]
@@ -111,3 +115,9 @@ class WatchTrigger(BaseTrigger):
             return task_state(RuntimeTaskInstance, task.dag_id, task.run_id, task.task_id, index) == "deferred"
         except Exception as error:
             raise Unavailable(f"Airflow did not say whether the task is still deferred: {error}") from None
+
+
+@functools.cache
+def _freeze_once(what: str) -> None:
+    """Each full pass of the garbage collector over them would stop the event loop for a fifth of a second."""
+    gc.freeze()
