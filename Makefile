@@ -12,7 +12,7 @@ demo: $(READY)
 	$(BIN)/tfsub demo --dir .demo
 
 test: $(READY) $(MXNET) $(if $(shell command -v micromamba),$(CONDA))
-	$(ISOLATED) $(BIN)/pytest -m "not backend and not compose and not faults and not slow and not yarn and not kubernetes" -n 2 --dist loadgroup $(ARGS)
+	$(ISOLATED) $(BIN)/pytest -m "not backend and not compose and not faults and not slow and not yarn and not kubernetes" -n 3 --dist loadgroup $(ARGS)
 
 # The backend contract and the fault matrix on every backend, and each cluster's own tests. It needs root.
 test-clusters: $(READY) $(MXNET) $(if $(shell command -v micromamba),$(CONDA))

@@ -5,12 +5,14 @@ at once. CLUSTERS may name "local", "yarn", "kubernetes" or "both" alone. With T
 the tests run on that outside cluster instead, less those that disturb it.
 """
 
+import contextlib
 import os
 import signal
 import subprocess
 import sys
 
 from tests.clusters import running, tools
+from tests.clusters.kubernetes import programs
 
 NO_TESTS = 5
 FAULTS_ONLY = bool(os.environ.get("FAULTS_ONLY"))
@@ -84,8 +86,12 @@ def main():
     tools.seaweedfs()
     if set(chosen) - set(outside):
         tools.postgres()
-    for name in chosen:
-        suites[name](bool(os.environ.get("FULL")))
+    builds = "kubernetes" in chosen and not outside and not os.geteuid()
+    with programs.built_meanwhile(["operator"]) if builds else contextlib.nullcontext(int) as wait_for_the_build:
+        for name in chosen:
+            if name in ("kubernetes", "both"):
+                wait_for_the_build()
+            suites[name](bool(os.environ.get("FULL")))
 
 
 main()

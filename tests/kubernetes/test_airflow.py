@@ -32,6 +32,7 @@ with DAG("others", default_args={"poke_interval": 1}):
 
 @pytest.mark.alone
 @pytest.mark.timeout(600)
+@pytest.mark.slow
 def test_the_example_dag_and_sensors_on_other_peoples_tfjobs(kube, tmp_path):
     kube.grant(documented_rules("Services"))
     (tmp_path / "dags").mkdir()

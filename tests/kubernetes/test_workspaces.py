@@ -62,6 +62,7 @@ def test_a_drained_job_restarts_from_its_checkpoint_and_publishes(kind, kube, re
     kube.assert_nothing_left()
 
 
+@pytest.mark.slow
 def test_parameter_servers_save_to_a_shared_volume_and_the_model_is_exported_to_s3(kube, claim, digits):
     kube.store.upload(str(digits / "digits.npz"), f"{kube.root}/data/digits.npz")
     jobs = kube.open(volumes={str(claim): "shared"}, shared_paths=str(claim))
@@ -98,6 +99,7 @@ def test_files_arrive_at_their_full_paths(jobs, kube, cluster, tmp_path):
     kube.assert_nothing_left()
 
 
+@pytest.mark.slow
 def test_real_tensorflow_trains_without_a_workspace(either):
     jobs = either.without_workspace()
     run = jobs.start(ALL_REDUCE, workers=2, run_id="run", this_try=Try("first", 1, 1, 1))

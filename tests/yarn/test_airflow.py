@@ -10,7 +10,7 @@ from tests.airflow_tasks.releasing import check_release
 from tests.clusters.yarn import connection
 from tests.support import ROOT, http
 
-pytestmark = [pytest.mark.yarn, pytest.mark.alone, pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.yarn, pytest.mark.alone, pytest.mark.slow, pytest.mark.timeout(600)]
 
 
 def test_the_example_dag_prepares_trains_exports_and_serves(yarn, tmp_path):
@@ -37,7 +37,6 @@ def test_the_example_dag_prepares_trains_exports_and_serves(yarn, tmp_path):
     assert http(f"{endpoint}/v1/models/digits:predict", {"instances": [[0.5] * 64]})[0] == 200
 
 
-@pytest.mark.slow
 def test_a_release_converts_gates_serves_rolls_back_and_stops(yarn, tmp_path, made):
     cluster, airflow = connection(), Airflow(tmp_path)
     cluster["extra"]["workspace"] = yarn.site.workspace.uri

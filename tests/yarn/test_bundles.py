@@ -26,6 +26,7 @@ def printed(run, replica="worker-0"):
     return json.loads(run.said(replica)[-1])
 
 
+@pytest.mark.slow
 def test_a_second_run_uploads_nothing_uses_the_nodes_cache_and_sees_nothing_of_the_first(jobs, yarn, tmp_path, caplog):
     script = f"""
 import glob, mine, theirs

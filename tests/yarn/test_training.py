@@ -23,6 +23,7 @@ AWKWARD = [
 ]
 
 
+@pytest.mark.slow
 def test_two_jobs_train_at_once_on_one_node_or_on_two(jobs, yarn, data):
     apart = jobs.start(code=DIGITS, command=DIGITS_COMMAND, input_path=data, workers=2, yarn={"anti_affinity": True})
     # More replicas than the cluster has nodes. Each listens where TF_CONFIG says, and calls all the others.
@@ -48,6 +49,7 @@ def test_two_jobs_train_at_once_on_one_node_or_on_two(jobs, yarn, data):
     assert not [file.name for file in yarn.store.walk(yarn.root) if file.name.endswith(".tmp")]
 
 
+@pytest.mark.slow
 def test_parameter_servers_save_to_the_shared_folder_and_the_model_is_exported_to_hdfs(jobs, yarn, data, cluster):
     command = "python parameter_server.py %input_path% %checkpoint_path% %saved_model_path%"
     run = jobs.run(code=SCRIPTS, command=command, input_path=data, chief=1, workers=1, ps=1)
@@ -105,6 +107,7 @@ def test_yarn_gets_the_resources_the_lifetime_and_the_links_and_replicas_their_n
 
 
 @pytest.mark.alone
+@pytest.mark.slow
 def test_a_role_goes_to_its_label_where_too_much_input_is_refused_before_copying(jobs, yarn, cluster, spare, tmp_path):
     with (tmp_path / "big").open("wb") as file:
         file.truncate(320 << 20)

@@ -1,13 +1,15 @@
 """Fetch and build what the cluster runs. All of it is kept in .cache for the next run."""
 
+import contextlib
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
-from tests.clusters.tools import CACHE, conda, install
+from tests.clusters.tools import CACHE, ROOT, conda, install
 
 HOME = CACHE / "kubernetes"
 BIN = HOME / "programs" / "bin"
@@ -40,9 +42,22 @@ def fetch(addons):
             _build(folder_of(addon), *ADDONS[addon])
 
 
+@contextlib.contextmanager
+def built_meanwhile(addons):
+    """On the time that other tests leave over. It yields a function that waits. A failure shows at the next fetch."""
+    fetch([])
+    code = f"from {__name__} import fetch; fetch({addons!r})"
+    with subprocess.Popen(["nice", "-n", "19", sys.executable, "-c", code], cwd=ROOT, process_group=0) as build:
+        try:
+            yield build.wait
+        finally:
+            if build.poll() is None:
+                os.killpg(build.pid, signal.SIGKILL)
+
+
 def _build(folder, module, version, main, crds):
     print(f"Building {module} {version}, once. This takes some minutes.", flush=True)
-    if not (go := shutil.which("go")):
+    if not (go := shutil.which("go") or shutil.which(HOME / "go" / "bin" / "go")):
         conda(HOME / "go", "go-nocgo>=1.26")
         go = HOME / "go" / "bin" / "go"
     shutil.rmtree(folder, ignore_errors=True)
