@@ -65,9 +65,11 @@ class Airflow:
         eventually(parsed, 240, 0.5)
 
     def start_servers(self):
-        for name in SERVERS:
+        for name in SERVERS.keys() - {"scheduler"}:
             self.start_server(name)
         self.headers = {"Authorization": f"Bearer {eventually(lambda: self.token(self.login), 240, 0.5)}"}
+        # Only now, since a worker soon gives up on an API server that is still starting.
+        self.start_server("scheduler")
 
     def start_server(self, name, kind=None):
         with (self.home / f"{name}.log").open("ab") as log:
