@@ -17,6 +17,8 @@ PLACES = 4
 # Work that is still not done then is taken to wait for a server and gives up its place, unless this process is busy.
 SHORTEST_TURN, LONGEST_TURN = 0.05, 1.0
 BUSY_SHARE = 0.3
+# On a machine that is itself short of time, all work seems to wait. So only so much may be under way and not yet old.
+MOST_YOUNG, OLD_SECONDS = 16, 0.5
 
 T = TypeVar("T")
 
@@ -26,6 +28,7 @@ class Turns:
 
     def __init__(self) -> None:
         self._lanes: dict[str, asyncio.Semaphore] = collections.defaultdict(lambda: asyncio.Semaphore(PLACES))
+        self._young: dict[str, asyncio.Semaphore] = collections.defaultdict(lambda: asyncio.Semaphore(MOST_YOUNG))
         self._threads = CapacityLimiter(math.inf)
         self._kept: set[asyncio.Future[Any]] = set()
 
@@ -36,13 +39,15 @@ class Turns:
         return turns
 
     async def run(self, lane: str, work: Callable[[], T]) -> T:
-        async with self._lanes[lane]:
-            running = self._keep(to_thread.run_sync(work, limiter=self._threads))
-            began, used = time.monotonic(), time.process_time()
-            while not (await asyncio.wait([running], timeout=SHORTEST_TURN))[0]:
-                taken = time.monotonic() - began
-                if taken > LONGEST_TURN or time.process_time() - used < BUSY_SHARE * taken:
-                    break
+        async with self._young[lane]:
+            async with self._lanes[lane]:
+                running = self._keep(to_thread.run_sync(work, limiter=self._threads))
+                began, used = time.monotonic(), time.process_time()
+                while not (await asyncio.wait([running], timeout=SHORTEST_TURN))[0]:
+                    taken = time.monotonic() - began
+                    if taken > LONGEST_TURN or time.process_time() - used < BUSY_SHARE * taken:
+                        break
+            await asyncio.wait([running], timeout=max(0, began + OLD_SECONDS - time.monotonic()))
         return await running
 
     async def run_to_its_end(self, lane: str, work: Callable[[], T]) -> T:

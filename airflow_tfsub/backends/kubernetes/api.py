@@ -19,6 +19,8 @@ from airflow_tfsub.storage.sessions import CONNECT_SECONDS, cause_of
 Object = dict[str, Any]
 # The most that a Retry-After is waited for within one call.
 _LONGEST_PAUSE = 5.0
+# A triggerer's jobs share one client, and would bury a server that is already slow.
+MOST_AT_ONCE = 8
 _FAULTS = (urllib3.exceptions.HTTPError, OSError)
 
 
@@ -95,6 +97,7 @@ class Api:
         self._connect, self._timeout = connect, timeout
         self._client: Any = None
         self._lock = threading.Lock()
+        self._places = threading.Semaphore(MOST_AT_ONCE)
         self._clock_ahead = 0.0
 
     @property
@@ -118,7 +121,12 @@ class Api:
         self, method: str, path: str, body: Any = None, headers: dict[str, str] | None = None, **query: Any
     ) -> bytes:
         for last in (False, False, True):
-            response = self._send(method, path, body, headers, query)
+            if not self._places.acquire(timeout=self._timeout):
+                raise Unavailable(f"The Kubernetes API at {self.host} did not answer earlier requests in time.")
+            try:
+                response = self._send(method, path, body, headers, query)
+            finally:
+                self._places.release()
             if response.status < 300:
                 return bytes(response.data)
             # A credential plugin that has failed leaves a client without a token.

@@ -44,7 +44,9 @@ class Waiting:
         with contextlib.suppress(Refusal):
             kind = Kind(self._api.preferred_version(KUEUE_GROUP) or "", "Workload", "workloads")
             selector = f"{KUEUE_GROUP}/job-uid={workload['metadata']['uid']}"
-            for each in self._api.items(kind, self._namespace, labelSelector=selector) if kind.group else ():
+            # From the server's cache. It would otherwise read all of the namespace's Workloads to find this one.
+            query = {"labelSelector": selector, "resourceVersion": "0"}
+            for each in self._api.items(kind, self._namespace, **query) if kind.group else ():
                 told = (condition(each, name) for name in ("Evicted", "QuotaReserved"))
                 why = next((c["message"] for c in told if c and c["status"] == str(c["type"] == "Evicted")), "")
         # Kueue takes a moment to give its reason, which changes neither the workload nor a pod.
