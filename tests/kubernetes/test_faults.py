@@ -4,11 +4,14 @@ import collections
 import contextlib
 import json
 import random
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from airflow_tfsub import errors
-from airflow_tfsub.backends.kubernetes.api import holds
+from airflow_tfsub.backends.kubernetes.api import MOST_AT_ONCE, POD, holds
 from tests.clusters.relay import Answer
 from tests.kubernetes.support import start, tfjob
 from tests.support import eventually
@@ -45,6 +48,22 @@ def test_a_410_a_429_a_500_and_lost_replies_are_ridden_out(kube, workspace):
     assert (run.result["attempts"], run.said("worker-1")) == (1, ["once"])
     assert met >= {410, 429, 500, *([] if workspace else ["watch"])}
     kube.assert_nothing_left()
+
+
+def test_a_slow_server_gets_only_a_few_of_many_requests_at_once(kube):
+    under_way, counts = set(), []
+
+    def meddle(call, forward):
+        under_way.add(threading.get_ident())
+        counts.append(len(under_way))
+        time.sleep(0.2)
+        under_way.remove(threading.get_ident())
+        return forward(call)
+
+    api, many = kube.through(meddle).site.backend._api, 4 * MOST_AT_ONCE
+    with ThreadPoolExecutor(many) as pool:
+        assert list(pool.map(lambda _: api.items(POD, kube.namespace), range(many))) == [[]] * many
+    assert max(counts) <= MOST_AT_ONCE
 
 
 def test_a_token_that_stops_working_is_replaced_from_the_connection(kube):
