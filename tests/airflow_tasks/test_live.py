@@ -69,6 +69,7 @@ def test_a_killed_worker_is_resumed_by_an_airflow_retry_and_the_model_is_served(
     assert http(f"{endpoint}/v1/models/digits:predict", {"instances": [[0] * 64]})[0] == 200
 
 
+@pytest.mark.slow
 def test_a_release_converts_gates_serves_rolls_back_and_stops(airflow, made):
     check_release(airflow, open_site(LOCAL, {}, Settings(workspace=str(airflow.workspaces[0]))), made)
 

@@ -56,6 +56,7 @@ def test_the_error_leads_with_the_killed_worker_and_not_the_peer_that_died_of_it
         run.wait()
 
 
+@pytest.mark.slow
 def test_legacy_keras_fit_resumes_and_keeps_its_progress_bars_short(jobs, digits):
     arguments = {"code": SCRIPTS, "command": f"{FIT} 0.5", "input_path": digits, "legacy_keras": True}
     run = jobs.start(chief=1, workers=1, max_restarts=1, **arguments)

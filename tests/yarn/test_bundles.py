@@ -64,6 +64,7 @@ print(json.dumps([mine.__version__, theirs.__version__, open("vocab.txt").read()
     assert all(len(said[5]) == 3 and "/appcache/" not in "".join(said[5]) for said in after)
 
 
+@pytest.mark.slow
 def test_a_packed_environment_is_the_jobs_python(jobs, yarn, conda):
     yarn.store.upload(str(conda), f"{yarn.root}/conda.tar.gz")
     run = jobs.run("print(json.dumps(sys.version_info[:2]))", environment=f"{yarn.root}/conda.tar.gz")

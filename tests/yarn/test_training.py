@@ -121,6 +121,7 @@ def test_a_role_goes_to_its_label_where_too_much_input_is_refused_before_copying
     assert not run.report("chief-0") or run.report("chief-0").host != fqdn("spare")
 
 
+@pytest.mark.slow
 def test_a_submarine_job_runs_with_its_master_its_files_and_its_tensorboard(yarn, tmp_path):
     script = """
 import json, os, sys, time, urllib.request
