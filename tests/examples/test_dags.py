@@ -62,9 +62,10 @@ def test_a_sweep_exports_its_best_model_and_its_asset_event_starts_another_dag(a
     scores, exported = [run.result("train", index)["metrics"]["accuracy"] for index in range(3)], run.result("export")
     assert (len(set(scores)), exported["metrics"]["accuracy"]) == (3, max(scores))
     served = airflow.first_run("serve_tuned_digits")
+    assert (served.end(), served.result("serve")["version"]) == ({"serve": WELL}, 1)
+    # Only now: Airflow answers this with a 500 while the run is queued, since it has no start date yet.
     [event] = airflow.call(f"{served.path}/upstreamAssetEvents")["asset_events"]
     assert (event["uri"], event["extra"]) == ("tfsub://models/tuned_digits", {**exported, "conn_id": "tfsub_default"})
-    assert (served.end(), served.result("serve")["version"]) == ({"serve": WELL}, 1)
     assert airflow.lineage("serve_tuned_digits", "serve") == [[f"file:{exported['uri']}"], []]
 
 
