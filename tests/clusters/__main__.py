@@ -72,7 +72,8 @@ def on_kubernetes(full):
 
 def on_both(full):
     if full and not FAULTS_ONLY:
-        check(running.on_both(*PYTEST, "-m", "across"))
+        with running.both() as clusters:
+            check(running.on_both(*clusters, *PYTEST, "-m", "across"))
 
 
 def main():

@@ -37,8 +37,9 @@ def kubernetes(kueue=False):
         yield cluster
 
 
-def on_both(*command):
-    """It runs on Hadoop's edge host, which alone has a route to Kubernetes' API and S3."""
+@contextlib.contextmanager
+def both():
+    """Hadoop's edge host alone has a route to Kubernetes' API and S3."""
     with hadoop() as first, kubernetes() as second:
         edge, node = functools.partial(first.on, "edge", "ip"), functools.partial(second.on_node, "ip")
         for step in (
@@ -48,8 +49,12 @@ def on_both(*command):
             node("route", "add", ADDRESSES["edge"], "dev", "across"),
         ):
             subprocess.run(step, check=True)
-        found = {"TFSUB_TEST_HADOOP": first.state, "TFSUB_TEST_NODE": second.state, "KUBECONFIG": second.kubeconfig}
-        return _run(first.on("edge", *command), **found)
+        yield first, second
+
+
+def on_both(first, second, *command):
+    found = {"TFSUB_TEST_HADOOP": first.state, "TFSUB_TEST_NODE": second.state, "KUBECONFIG": second.kubeconfig}
+    return _run(first.on("edge", *command), **found)
 
 
 def on_edge(cluster, *command):
