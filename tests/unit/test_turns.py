@@ -1,7 +1,7 @@
 import asyncio
 import threading
 
-from airflow_tfsub.triggers.turns import PLACES, Turns
+from airflow_tfsub.triggers.turns import MOST_YOUNG, PLACES, Turns
 
 
 def test_work_that_hangs_holds_up_none_in_its_own_lane_or_another():
@@ -32,3 +32,26 @@ def test_kills_that_are_cancelled_before_their_turn_are_still_made():
 
     asyncio.run(asyncio.wait_for(play(), 60))
     assert sorted(made) == list(range(100))
+
+
+def test_only_so_much_young_work_is_under_way(monkeypatch):
+    monkeypatch.setattr("airflow_tfsub.triggers.turns.OLD_SECONDS", 600)
+    free, begun = threading.Event(), []
+
+    def hang():
+        begun.append(None)
+        free.wait()
+
+    async def play():
+        turns = Turns.of_this_loop()
+        hanging = [asyncio.ensure_future(turns.run("a", hang)) for _ in range(2 * MOST_YOUNG)]
+        try:
+            while len(begun) < MOST_YOUNG:
+                await asyncio.sleep(0.01)
+            await asyncio.sleep(0.5)
+            return len(begun)
+        finally:
+            free.set()
+            await asyncio.gather(*hanging)
+
+    assert (asyncio.run(asyncio.wait_for(play(), 60)), len(begun)) == (MOST_YOUNG, 2 * MOST_YOUNG)
