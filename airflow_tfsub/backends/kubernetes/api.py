@@ -188,23 +188,23 @@ class Api:
 
     def preferred_version(self, group: str) -> str | None:
         """None if the cluster has no such API."""
-        try:
-            return str(self.call("GET", f"/apis/{group}")["preferredVersion"]["groupVersion"])
-        except Refusal as refusal:
-            if refusal.status != 404:
-                raise
-            return None
+        found = self._discover(f"/apis/{group}")
+        return str(found["preferredVersion"]["groupVersion"]) if found else None
 
     def kind_of(self, api_version: str, name: str) -> tuple[Kind, bool] | None:
         """And whether it lives in a namespace. None if the cluster has no such kind."""
+        resources = self._discover(root_of(api_version)).get("resources", [])
+        found = next((each for each in resources if each["kind"] == name and "/" not in each["name"]), None)
+        return (Kind(api_version, name, found["name"]), found["namespaced"]) if found else None
+
+    def _discover(self, path: str) -> Object:
+        """Empty for an API that is not served. Unlike a missing object's, that 404 may have no Status in it."""
         try:
-            resources = self.call("GET", root_of(api_version))["resources"]
+            return dict(self.call("GET", path))
         except Refusal as refusal:
             if refusal.status != 404:
                 raise
-            return None
-        found = next((each for each in resources if each["kind"] == name and "/" not in each["name"]), None)
-        return (Kind(api_version, name, found["name"]), found["namespaced"]) if found else None
+            return {}
 
     def _reconnect(self) -> None:
         try:
