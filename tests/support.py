@@ -1,11 +1,13 @@
 """Helpers for tests that run real processes."""
 
+import atexit
 import contextlib
 import functools
 import json
 import os
 import re
 import shutil
+import socket
 import textwrap
 import time
 import urllib.error
@@ -19,6 +21,7 @@ import psutil
 import pytest
 
 from airflow_tfsub.agent.plan import Folder
+from airflow_tfsub.backends.local import keeper
 from airflow_tfsub.spec.job_file import load_job
 from airflow_tfsub.spec.job_rules import parse_job
 from airflow_tfsub.training.following import Follower
@@ -68,6 +71,15 @@ def take_down(site):
         eventually(lambda name=name: backend.observe(name).gone, 60, site.poll_interval)
         backend.remove(name)
     eventually(lambda: not processes(site.workspace.uri), 60)
+
+
+def reserved_port():
+    """A server may bind it, with SO_REUSEADDR, but none that asks for a free port gets it."""
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    atexit.register(holder.close)
+    return holder.getsockname()[1]
 
 
 def lacking(why):
@@ -156,6 +168,10 @@ class Run:
         folder = attempt_folder(site, self.job.name, self.job.load().attempt)
         return Folder(site.workspace.store, folder).read_report(replica)
 
+    def pid(self, replica):
+        """The script may speak before its agent has reported it."""
+        return eventually(lambda: self.report(replica).pid)
+
 
 class Jobs:
     def __init__(self, site, folder):
@@ -196,8 +212,12 @@ class Jobs:
 
     def assert_nothing_runs(self):
         """A keeper that has written its last status may need a moment more to exit; nothing else may."""
-        assert all("keeper" in " ".join(_command_line(each)) or not _command_line(each) for each in self.processes())
+        assert all(is_keeper(each) or not _command_line(each) for each in self.processes())
         eventually(lambda: not self.processes(), 10)
+
+
+def is_keeper(process):
+    return keeper.__name__ in _command_line(process)
 
 
 def _command_line(process):

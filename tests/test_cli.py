@@ -94,8 +94,8 @@ def test_a_job_outlives_its_submitter_and_is_found_followed_and_killed(tfsub, jo
     with tfsub.start("run", tfsub.job("echo up; sleep 600")) as running:
         read_until(running, "] up")
         running.kill()
+    eventually(lambda: tfsub.listed()[0]["status"] == "running")
     [job] = tfsub.listed()
-    assert job["status"] == "running"
     with tfsub.start("logs", job["name"], "--follow") as following:
         read_until(following, "[worker-0] up")
         assert "is killed" in tfsub("kill", job["name"])

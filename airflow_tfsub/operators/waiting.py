@@ -26,7 +26,7 @@ WATCH_KEY = "tfsub_watch"
 # Airflow's own limit on a deferral is for when no triggerer runs, so it comes later than the trigger's.
 BACKSTOP_SECONDS = 120
 RETRY_SECONDS = 5
-EXIT_SECONDS = 2
+EXIT_SECONDS = 4
 _STOPPED = "The task was stopped."
 
 T = TypeVar("T")

@@ -3,7 +3,6 @@
 import json
 import os
 import secrets
-import socket
 import subprocess
 import sys
 import uuid
@@ -11,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.support import DIGITS, eventually, http
+from tests.support import DIGITS, eventually, http, reserved_port
 
 SERVERS = {
     "api-server": [],
@@ -23,9 +22,7 @@ SERVERS = {
 
 class Airflow:
     def __init__(self, home, pace=0.3):
-        self.pace = pace
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
+        self.pace, port = pace, reserved_port()
         self.home, self.url, self.servers, self.headers = home, f"http://127.0.0.1:{port}", {}, {}
         self.login = None  # a user's name and password, where not all are admins
         self.workspaces = [home / "tfsub", home / "elsewhere"]
@@ -40,6 +37,8 @@ class Airflow:
             "API__HOST": "127.0.0.1",
             "API__PORT": port,
             "API_AUTH__JWT_SECRET": secrets.token_hex(32),
+            # On a busy machine, a process may hold the lock for longer than SQLite's own 5 s.
+            "DATABASE__SQL_ALCHEMY_CONN": f"sqlite:///{home}/airflow.db?timeout=60",
             "DAG_PROCESSOR__MIN_FILE_PROCESS_INTERVAL": 3600,
             "DAG_PROCESSOR__DAG_FILE_PROCESSOR_TIMEOUT": 180,
             "SCHEDULER__SCHEDULER_IDLE_SLEEP_TIME": 0.3,

@@ -44,6 +44,11 @@ class Examples(Airflow):
     def switch_on(self, dag):
         self.call(f"dags/{dag}", {"is_paused": False}, "PATCH")
 
+    def switch_all_off(self):
+        """Or midnight would start the daily ones beside a later test."""
+        for dag in self.call("dags?paused=false")["dags"]:
+            self.call(f"dags/{dag['dag_id']}", {"is_paused": True}, "PATCH")
+
     def first_run(self, dag):
         """The one that its schedule makes."""
         self.switch_on(dag)
@@ -79,5 +84,6 @@ def servers(tmp_path_factory):
 @pytest.fixture
 def airflow(servers):
     yield servers
+    servers.switch_all_off()
     for workspace in servers.workspaces:
         take_down(open_site(LOCAL, {}, Settings(workspace=str(workspace))))

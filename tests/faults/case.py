@@ -52,7 +52,7 @@ class Case(contextlib.ExitStack):
         """And meanwhile the cluster never has more jobs than it should."""
 
         def watched():
-            assert len(self.jobs()) <= self.at_most
+            assert len(self.jobs() - self.ground.leaving()) <= self.at_most
             return check()
 
         return eventually(watched, seconds, 1)

@@ -46,7 +46,7 @@ class Stage(contextlib.ExitStack):
             "WORKERS__MIN_HEARTBEAT_INTERVAL": 5,
         }
         airflow.env |= {f"AIRFLOW__{key}": str(value) for key, value in settings.items()}
-        airflow.env |= {"PYTHONPATH": str(ROOT), "FAULTS_LIMIT": str(self.limit)}
+        airflow.env |= {"PYTHONPATH": str(ROOT)}
         self.callback(airflow.stop)
         airflow.start()
         return airflow

@@ -17,7 +17,7 @@ from tests.clusters import kube, yarn
 from tests.clusters.kubernetes import stores
 from tests.clusters.line import Line
 from tests.clusters.relay import Relay, gateway
-from tests.support import processes, take_down
+from tests.support import is_keeper, processes, take_down
 
 # So that a job with requirements needs no probe beside it.
 DECLARED = {"base_environment": {"python_version": "3.11"}}
@@ -46,6 +46,11 @@ class Local(contextlib.ExitStack):
 
     def jobs(self):
         return {each.info["environ"]["TFSUB_LAUNCH"] for each in processes(self.root)}
+
+    def leaving(self):
+        """Those of which only the keeper is left. It exits a moment after it has said that its replicas are gone."""
+        found = [(each.info["environ"]["TFSUB_LAUNCH"], is_keeper(each)) for each in processes(self.root)]
+        return {launch for launch, _ in found if (launch, False) not in found}
 
     def view(self):
         return [file.read_text() for file in Path(self.root).glob("local/launches/*/request.json")]
@@ -85,6 +90,8 @@ def _relink(link, target):
 
 class Cluster(contextlib.ExitStack):
     """Airflow reaches its API and its storage through `lines`, if the case needs those."""
+
+    leaving = set
 
     def line(self, part, needs, *upstream):
         if "lines" not in needs:

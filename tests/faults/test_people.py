@@ -1,5 +1,7 @@
 """Somebody clears or marks a task, or it runs out of time."""
 
+import re
+
 import pytest
 
 pytestmark = [pytest.mark.faults, pytest.mark.timeout(2400)]
@@ -32,7 +34,9 @@ def test_a_clear_replaces_the_job_and_the_late_kill_spares_the_new_one(case, mod
     case.until_followed(mode, starts=2)
     if mode == "deferred":
         # The old trigger ends by its late kill, or sooner if it sees that the new try has cancelled its job.
-        case.run.until_logged("train", "trigger completed")
+        # Airflow puts that line into the triggerer's own log if it has closed the trigger's by then.
+        own_log, said = case.airflow.home / "triggerer.log", rf"trigger completed.*{case.run.id}"
+        case.until(lambda: "trigger completed" in case.log or re.search(said, own_log.read_text()))
     assert len(case.jobs() - old) == 1
     case.finish().assert_ends("success", tries=2, starts=2)
     assert case.starts[1]["found"] == []

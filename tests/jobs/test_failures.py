@@ -6,7 +6,7 @@ import pytest
 
 from airflow_tfsub import errors
 from airflow_tfsub.storage.records import Failure
-from tests.support import eventually
+from tests.support import eventually, is_keeper
 
 KILLED = Failure.of(errors.JobKilled, "killed by the test")
 FOR_EVER = 'print("up"); time.sleep(600)'
@@ -58,7 +58,7 @@ def test_what_ignores_sigterm_is_killed_with_its_children_and_daemons(jobs):
             print("pids", os.getpid(), child.pid)
         time.sleep(600)
     """).until("pids")
-    pids = [run.report("worker-0").pid, *map(int, run.said("worker-0")[0].split()[1:])]
+    pids = [run.pid("worker-0"), *map(int, run.said("worker-0")[0].split()[1:])]
     run.job.cancel(KILLED)
     assert not any(map(psutil.pid_exists, pids))
 
@@ -78,14 +78,14 @@ def test_exit_0_after_a_cancel_is_no_success(jobs):
 
 def test_a_killed_agent_takes_its_script_with_it(jobs):
     run = jobs.start(FOR_EVER, workers=2).until("[worker-1] up")
-    psutil.Process(run.report("worker-1").pid).parent().kill()
+    psutil.Process(run.pid("worker-1")).parent().kill()
     with pytest.raises(errors.ReplicaFailed, match=r"^worker-1 .*without a report: its agent was killed by SIGKILL"):
         run.wait()
     jobs.assert_nothing_runs()
 
 
 def keeper_of(jobs):
-    return next(each for each in jobs.processes() if "keeper" in " ".join(each.cmdline()))
+    return next(filter(is_keeper, jobs.processes()))
 
 
 def test_a_job_outlives_its_keeper_and_can_still_be_cancelled(jobs):

@@ -7,19 +7,20 @@ from airflow_tfsub.spec.job_file import load_job
 
 # Python as process 1 would ignore SIGTERM, and the pod would take its whole grace period to go.
 SERVE = "trap 'exit 143' TERM; sleep 600 & wait"
+AWAIT_GO = "until [ -e /kept/go ]; do sleep 0.1; done"
 
 
-def tfjob(kube, roles, name="own", policy=None, restart=None, **spec):
-    """`roles` holds each one's count and shell line, in which $INDEX is its index."""
+def tfjob(kube, roles, name="own", policy=None, restart=None, kept=None, **spec):
+    """`roles` holds each one's count and shell line, in which $INDEX is its index. /kept is `kept`, or a pod's own."""
     index = {
         "name": "INDEX",
         "valueFrom": {"fieldRef": {"fieldPath": "metadata.labels['training.kubeflow.org/replica-index']"}},
     }
-    replicas = {}
+    replicas, volume = {}, {"hostPath": {"path": str(kept)}} if kept else {"emptyDir": {}}
     for role, (count, line) in roles.items():
         container = {"name": "tensorflow", "image": kube.image, "command": ["bash", "-c", line], "env": [index]}
         container["volumeMounts"] = [{"name": "kept", "mountPath": "/kept"}]
-        pod = {"containers": [container], "volumes": [{"name": "kept", "emptyDir": {}}]}
+        pod = {"containers": [container], "volumes": [{"name": "kept", **volume}]}
         replicas[role] = {
             "replicas": count,
             "template": {"spec": pod},

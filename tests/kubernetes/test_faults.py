@@ -13,7 +13,7 @@ import pytest
 from airflow_tfsub import errors
 from airflow_tfsub.backends.kubernetes.api import MOST_AT_ONCE, POD, holds
 from tests.clusters.relay import Answer
-from tests.kubernetes.support import start, tfjob
+from tests.kubernetes.support import AWAIT_GO, start, tfjob
 from tests.support import eventually
 
 pytestmark = pytest.mark.kubernetes
@@ -127,10 +127,11 @@ def test_without_a_running_operator(kube, cluster):
 
 
 @pytest.mark.alone
-def test_succeeded_and_failed_at_once_is_a_failure(jobs, kube, cluster):
-    run = start(jobs, tfjob(kube, {"Worker": (2, "sleep 3; exit $INDEX")}))
+def test_succeeded_and_failed_at_once_is_a_failure(jobs, kube, cluster, tmp_path):
+    run = start(jobs, tfjob(kube, {"Worker": (2, f"{AWAIT_GO}; exit $INDEX")}, kept=tmp_path))
     eventually(lambda: holds(kube.tfjob(), "Running"))
     with outage(cluster, "operator"):
+        (tmp_path / "go").touch()
         eventually(lambda: {pod["status"]["phase"] for pod in kube.pods().values()} == {"Succeeded", "Failed"})
     eventually(lambda: holds(kube.tfjob(), "Succeeded") and holds(kube.tfjob(), "Failed"))
     with pytest.raises(errors.ReplicaFailed, match=r"^worker-1 .* code 1"):

@@ -9,7 +9,7 @@ from airflow_tfsub.backends.kubernetes.api import Api
 from airflow_tfsub.errors import Unavailable
 from airflow_tfsub.training.identity import Try
 from airflow_tfsub.training.supervisor import Job
-from tests.kubernetes.support import start, tfjob
+from tests.kubernetes.support import AWAIT_GO, start, tfjob
 from tests.support import Run, eventually
 
 pytestmark = pytest.mark.kubernetes
@@ -44,13 +44,14 @@ def test_through_a_containers_restart(jobs, kube):
     assert run.said("worker-0") == [f"{attempt}.{n}" for attempt in (1, 2) for n in range(1, 301)]
 
 
-def test_to_the_last_words_of_a_pod_that_is_stopped_for_anothers_failure(kube):
+def test_to_the_last_words_of_a_pod_that_is_stopped_for_anothers_failure(kube, cluster, tmp_path):
     # containerd drops the end of a burst that comes as its container exits.
-    server = "trap 'seq 5000; sleep 0.5; exit 143' TERM; echo up; sleep 600 & wait"
+    server = "trap 'seq 5000; sleep 0.5; exit 143' TERM; echo up; touch /kept/go; sleep 600 & wait"
     job = tfjob(
         kube,
-        {"Worker": (1, "sleep 3; seq 50000; sleep 1; exit 3"), "PS": (1, server)},
+        {"Worker": (1, f"{AWAIT_GO}; sleep 2; seq 50000; sleep 1; exit 3"), "PS": (1, server)},
         policy={"cleanPodPolicy": "None"},
+        kept=tmp_path,
     )
     run = start(kube.without_workspace(), job)
     with pytest.raises(errors.ReplicaFailed):

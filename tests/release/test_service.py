@@ -24,7 +24,7 @@ from tests.release.support import (
     roll_back,
     serve,
 )
-from tests.support import eventually, http, processes
+from tests.support import eventually, http, processes, reserved_port
 
 
 def pids(site):
@@ -34,11 +34,6 @@ def pids(site):
 def listening(site):
     ours = pids(site)
     return {each.laddr.ip for each in psutil.net_connections() if each.pid in ours and each.status == "LISTEN"}
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 @pytest.fixture
@@ -77,7 +72,7 @@ def test_a_version_that_does_not_fit_beside_the_served_one_is_given_up_first(sit
 
 
 def test_the_real_server_is_the_default_where_there_is_one_and_is_kept_to_loopback(site, model, real_server):
-    port = free_port()
+    port = reserved_port()
     service = serve(site, "m", port=port)
     assert (service["server"], service["endpoints"]) == ("tensorflow_serving", [f"http://127.0.0.1:{port}"])
     assert listening(site) == {"127.0.0.1"}
@@ -132,7 +127,7 @@ def test_new_settings_take_over_only_once_they_serve(site):
 
 
 def test_replicas_that_had_to_make_room_for_ones_that_fail_are_started_again(site):
-    fixed = {**OWN_COMMAND, "port": free_port()}
+    fixed = {**OWN_COMMAND, "port": reserved_port()}
     [endpoint] = serve(site, publish_factor(site, 2), **fixed)["endpoints"]
     with pytest.raises(ServiceFailed, match="Version 1 is started again"):
         serve(site, publish_factor(site, -1), **fixed, env={"NEW": "setting"})

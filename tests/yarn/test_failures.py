@@ -36,9 +36,10 @@ def test_a_crashed_worker_beside_a_chief_that_ends_well_is_a_failure(jobs, yarn)
 
 
 def test_a_worker_that_the_node_kills_for_memory_is_not_restarted(jobs, yarn):
-    run = jobs.start('held = b"x" * (700 << 20); print("holding"); time.sleep(600)', max_restarts=1, **SMALL)
+    # At twice its limit, the node would kill it at the first look, which may come before it has said anything.
+    run = jobs.start('held = b"x" * (400 << 20); print("holding"); time.sleep(600)', max_restarts=1, **SMALL)
     with pytest.raises(
-        errors.OutOfMemory, match=r"(?s)too much memory. It held 7\d\d MB, more than the 256 MB.*holding"
+        errors.OutOfMemory, match=r"(?s)too much memory. It held 4\d\d MB, more than the 256 MB.*holding"
     ):
         run.wait()
     yarn.assert_ended(run, "FAILED")

@@ -1,6 +1,5 @@
 """The fault matrix's DAGs. A run's `conf` names its connection and its folder, and may set some arguments."""
 
-import os
 from datetime import datetime, timedelta
 
 from airflow.sdk import DAG
@@ -8,7 +7,8 @@ from airflow.sdk import DAG
 from airflow_tfsub import TFTrainOperator
 from tests.faults import sabotage
 
-LIMIT = timedelta(seconds=int(os.environ["FAULTS_LIMIT"]))
+# A run's limit counts from its start, and a job must have begun by then, also on a busy machine.
+LIMIT = timedelta(seconds=45)
 OPEN = ("workers", "max_restarts", "timeout", "stall_timeout", "checkpoint_path", "saved_model_path")
 CASE = {"CASE": "{{ dag_run.conf.folder }}"}
 JOB = {
