@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 
 from airflow_tfsub.agent.plan import Folder
 from airflow_tfsub.backends.contract import Backend
@@ -30,3 +31,9 @@ def quoted(lines: list[str], count: int = 15) -> str:
     # Between words, since the start of a secret would not be masked.
     cut = (line if len(line) <= 400 else f"{line[:400].rpartition(' ')[0]} ..." for line in lines[-count:])
     return "\n".join(f"  | {line}" for line in cut)
+
+
+def without(secrets: Iterable[str], text: str) -> str:
+    for secret in sorted(secrets, key=len, reverse=True):
+        text = text.replace(secret, "***")
+    return text

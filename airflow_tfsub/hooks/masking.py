@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from airflow.sdk._shared.secrets_masker import redact
 from airflow.sdk.log import mask_secret
 
 if TYPE_CHECKING:
-    from airflow_tfsub.spec.job import JobSpec
+    from airflow_tfsub.spec.job import Role
+    from airflow_tfsub.spec.service import Hosting
     from airflow_tfsub.training.record import Work
 
 _SHORTEST_LINE = 8
@@ -21,11 +22,11 @@ def masked(text: str) -> str:
     return str(redact(text))
 
 
-def secrets_in(spec: JobSpec) -> tuple[str, ...]:
-    """What Airflow masks of its variables and commands in this process, because a template took it from a secret."""
+def secrets_in(roles: Iterable[Role | Hosting]) -> tuple[str, ...]:
+    """What Airflow masks of their variables and commands in this process, because a template took it from a secret."""
     found: set[str] = set()
-    for role in spec.roles().values():
-        for text in (*role.env.values(), *([role.command] if isinstance(role.command, str) else role.command)):
+    for role in roles:
+        for text in (*role.env.values(), *([role.command] if isinstance(role.command, str) else role.command or ())):
             found.update(_hidden_parts(text))
     # Output is relayed line by line.
     lines = (line.strip() for secret in found for line in secret.splitlines())

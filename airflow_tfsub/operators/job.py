@@ -99,7 +99,7 @@ class JobOperator(LaunchingOperator):
 
         def prepare() -> Work:
             work = prepare_work(site, *read_spec(), training=self.TRAINING)
-            return dataclasses.replace(work, detached=not self.wait, secrets=secrets_in(work.spec))
+            return dataclasses.replace(work, detached=not self.wait, secrets=secrets_in(work.spec.roles().values()))
 
         job = self.patiently(lambda: start(site, self.origin(context, site), this_try, prepare))
         watch = JobWatch(conn_id=self.conn_id, job=job.name, watcher=this_try.id, until_submitted=not self.wait)

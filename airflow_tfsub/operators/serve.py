@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from airflow_tfsub.hooks.display import SERVICE_LINKS
+from airflow_tfsub.hooks.masking import secrets_in
 from airflow_tfsub.operators.base import naming, no_useless_retries, template_fields
 from airflow_tfsub.operators.hosting import COMMON_ARGUMENTS, HostingOperator, watch_of
 from airflow_tfsub.spec.service import ServiceSpec
@@ -75,6 +76,6 @@ class ModelServeOperator(HostingOperator):
         with no_useless_retries():
             spec = self.check(self.arguments(self.ARGUMENTS), folder)
             service = Service(self.site(), spec.name or spec.model.name)
-            rollout = serve(service, spec, folder, self.origin(context, service.site).prefix)
+            rollout = serve(service, spec, folder, self.origin(context, service.site).prefix, secrets_in([spec]))
             self.log.info("Bringing service %s to version %s of %s", service.name, rollout.version, spec.model.name)
             return self.wait_for(watch_of(self.conn_id, service.name, rollout, self.wait), context, began)

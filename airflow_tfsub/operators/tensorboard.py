@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from airflow_tfsub.hooks.display import Link
+from airflow_tfsub.hooks.masking import secrets_in
 from airflow_tfsub.operators.base import naming, no_useless_retries, template_fields
 from airflow_tfsub.operators.hosting import COMMON_ARGUMENTS, HostingOperator, watch_of
 from airflow_tfsub.spec.service import BoardSpec
@@ -43,5 +44,5 @@ class TensorBoardOperator(HostingOperator):
         began, folder = time.time(), self.dag_folder or "."
         with no_useless_retries():
             spec = self.check(self.arguments(self.ARGUMENTS), folder)
-            rollout = show(Service(self.site(), spec.name), spec, folder)
+            rollout = show(Service(self.site(), spec.name), spec, folder, secrets_in([spec]))
             return self.wait_for(watch_of(self.conn_id, spec.name, rollout, self.wait), context, began)

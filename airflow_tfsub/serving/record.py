@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from airflow_tfsub.agent.plan import BOARD, Target
 from airflow_tfsub.agent.store import join, unique
 from airflow_tfsub.backends.names import launch_name
+from airflow_tfsub.backends.output import without
 from airflow_tfsub.bundle.software import Bundles
 from airflow_tfsub.errors import ServiceFailed, TfsubError
 from airflow_tfsub.spec.service import Hosting
@@ -32,6 +33,7 @@ class Replicas:
     beside: bool = False
     pinned: int | None = None  # the only version that it can serve
     access: str = ""  # changes with the keys that it is given for the workspace
+    secrets: tuple[str, ...] = ()  # the parts of its variables and its command that no failure may quote
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Replicas) and other.launch == self.launch
@@ -123,6 +125,8 @@ class ServiceRecord(Revised):
         """`seconds` are for the replicas that have to be started again, if there are any."""
         rollout, target = self.rollout, self.target
         assert rollout is not None
+        # A triggerer or a sensor has rendered no template, so Airflow would not mask these there.
+        problem = without(rollout.replicas.secrets, problem)
         what, after = f"take version {rollout.version}", "Nothing is served."
         if rollout.replicas.kind == BOARD:
             what, after = "show these runs", ""

@@ -21,12 +21,12 @@ from airflow_tfsub.spec.service import BoardSpec, ServiceSpec
 log = logging.getLogger(__name__)
 
 
-def serve(service: Service, spec: ServiceSpec, folder: str, asker: str = "") -> Rollout:
+def serve(service: Service, spec: ServiceSpec, folder: str, asker: str = "", secrets: tuple[str, ...] = ()) -> Rollout:
     """`asker` is the same for each try of a task."""
     service.site.workspace.require("conn_id", "a service needs")
     # A rollout that nobody waited for may have succeeded long ago.
     target = targets.model_target(service.site, spec, service.advance(), folder)
-    wanted = _prepare(service, spec, folder)
+    wanted = _prepare(service, spec, folder, secrets)
 
     def choose(record: ServiceRecord) -> tuple[ServiceRecord, Target]:
         # A version that its author names by hand is meant, whatever has happened since.
@@ -58,7 +58,7 @@ def _outdated(service: Service, record: ServiceRecord, model: str, target: Targe
     return None
 
 
-def show(service: Service, spec: BoardSpec, folder: str) -> Rollout:
+def show(service: Service, spec: BoardSpec, folder: str, secrets: tuple[str, ...] = ()) -> Rollout:
     service.site.workspace.require("conn_id", "TensorBoard needs")
     runs = targets.board_runs(service.site, spec, folder)
     service.advance()
@@ -67,7 +67,7 @@ def show(service: Service, spec: BoardSpec, folder: str) -> Rollout:
         last = record.rollout.target if record.rollout else record.target
         return record, Target(runs=targets.merged_runs(last.runs if last else {}, runs))
 
-    return _begin(service, _prepare(service, spec, folder), choose, spec.startup_timeout)
+    return _begin(service, _prepare(service, spec, folder, secrets), choose, spec.startup_timeout)
 
 
 def roll_back(
@@ -104,8 +104,8 @@ def roll_back(
     return _begin(service, live.anew(), choose, startup_timeout, back=True)
 
 
-def _prepare(service: Service, spec: ServiceSpec | BoardSpec, folder: str) -> Replicas:
-    wanted = prepare_replicas(service.site, service.name, spec, folder)
+def _prepare(service: Service, spec: ServiceSpec | BoardSpec, folder: str, secrets: tuple[str, ...]) -> Replicas:
+    wanted = dataclasses.replace(prepare_replicas(service.site, service.name, spec, folder), secrets=secrets)
     launch = make_launch(service.site, service.name, wanted)
     # What the backend would refuse is refused now, before any replica has had to make room.
     service.site.backend.render(launch)

@@ -84,9 +84,12 @@ class Service:
     def is_submitted(self, rollout: str | None) -> bool:
         """Whether the replicas will get to the wanted version with nobody watching."""
         record = self.advance()
-        if record and rollout in record.failures:
+        # Also after a failure, since displaced replicas are started again only once the failed ones are gone.
+        if record is None or record.retired:
+            return False
+        if rollout in record.failures:
             raise record.failures[rollout].error()
-        return record is not None and not record.retired
+        return True
 
     def abandon(self, rollout: str, why: str) -> None:
         """Give a rollout up, and go back to what was served before it."""

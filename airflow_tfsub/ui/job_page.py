@@ -7,6 +7,7 @@ from typing import Any
 
 from fastapi import HTTPException
 
+from airflow_tfsub.backends.output import without
 from airflow_tfsub.backends.site import Site
 from airflow_tfsub.hooks.masking import masked
 from airflow_tfsub.models.curves import read_curves
@@ -53,9 +54,7 @@ def job_page(site: Site, name: str, viewer: Viewer, now: float) -> dict[str, Any
 
 
 def _hidden(text: str, record: JobRecord) -> str:
-    for secret in sorted(record.work.secrets, key=len, reverse=True):
-        text = text.replace(secret, "***")
-    return masked(text)
+    return masked(without(record.work.secrets, text))
 
 
 def _links(site: Site, record: JobRecord) -> dict[str, str]:

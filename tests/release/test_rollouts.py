@@ -15,10 +15,11 @@ from airflow_tfsub.errors import ModelError, ModelSuperseded, ServiceFailed, Spe
 from airflow_tfsub.models.repository import Repository
 from airflow_tfsub.serving import rollouts, status
 from airflow_tfsub.serving.service import Service
+from airflow_tfsub.spec.service import ServiceSpec
 from airflow_tfsub.training.supervisor import Job
 from tests.release import support
 from tests.release.support import OWN_COMMAND, factor, finish, publish_factor, roll_back
-from tests.support import Jobs, eventually, processes
+from tests.support import Jobs, eventually, processes, reserved_port
 
 
 def begin(site, model, **more):
@@ -131,7 +132,29 @@ def test_a_submit_that_broke_off_is_repeated_and_its_refusal_fails_a_task_that_d
     with pytest.raises(Unavailable):
         Service(site, "m").advance()
     with pytest.raises(ServiceFailed, match="no Secret may be made"):
-        Service(site, "m").is_submitted(rollout.id)
+        eventually(lambda: Service(site, "m").is_submitted(rollout.id))
+
+
+def test_a_task_that_does_not_wait_fails_only_once_the_replicas_that_it_displaced_are_started_again(site, monkeypatch):
+    [endpoint] = serve(site, model := publish_factor(site, 2), port=(port := reserved_port()))["endpoints"]
+    rollout, submit = begin(site, model, port=port, env={"NEW": "1"}), site.backend.submit
+
+    def refusing(launch):
+        submit(launch)
+        if launch.name == rollout.replicas.launch:
+            raise SpecError("the queue is too small")
+
+    monkeypatch.setattr(site.backend, "submit", refusing)
+    with pytest.raises(ServiceFailed, match="Version 1 is started again"):
+        eventually(lambda: Service(site, "m").is_submitted(rollout.id))
+    eventually(lambda: factor(endpoint) == 2)
+
+
+def test_a_failure_does_not_quote_a_secret_that_the_server_has_printed(site):
+    spec = {**support.SMALL, "command": "echo it is $TOKEN; exit 3", "health_path": "/", "env": {"TOKEN": "a-secret"}}
+    spec = ServiceSpec.parse({"model": publish_factor(site, 2), **spec})
+    with pytest.raises(ServiceFailed, match=r"\| it is \*\*\*"):
+        finish(site, rollouts.serve(Service(site, "m"), spec, "/", secrets=("a-secret",)))
 
 
 @pytest.mark.parametrize("other", [{"conn_type": "kubernetes"}, {"conn_id": "far"}], ids=str)

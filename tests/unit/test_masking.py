@@ -11,7 +11,13 @@ def test_a_secret_is_found_inside_a_value_in_a_command_and_by_its_lines():
         mask_secret(secret)
     env = {"DB": "postgres://me:in-a-url@host", "PEM": key, "PLAIN": "nothing ***"}
     spec = parse_job({"command": ["train", "--token=on-the-line"], "resources": "memory=1G", "env": env}, None)
-    assert set(secrets_in(spec)) == {"in-a-url", "on-the-line", key, "first-line-of-it", "second-line-of-it"}
+    assert set(secrets_in(spec.roles().values())) == {
+        "in-a-url",
+        "on-the-line",
+        key,
+        "first-line-of-it",
+        "second-line-of-it",
+    }
 
 
 def test_a_long_line_is_not_cut_inside_a_word():
