@@ -175,9 +175,11 @@ class Board:
                     _remove(self._site, name)
 
     def _has_ended(self, job: str) -> bool:
-        """A launch is also missing while it is being submitted."""
+        """A launch is also missing while it is being submitted, and on another connection's cluster."""
         record = record_of(self._site.workspace, job).load()
-        return not record or record.phase == Phase.ENDED
+        return not record or (
+            record.phase == Phase.ENDED and self._site.is_same(record.work.conn_type, record.work.conn_id)
+        )
 
 
 def _remove(site: Site, name: str) -> None:

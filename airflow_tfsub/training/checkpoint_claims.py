@@ -44,7 +44,8 @@ def claim_checkpoints(site: Site, record: JobRecord) -> Claim:
 
 def _take_from(site: Site, earlier: JobRecord, claim: Claim, uri: str) -> None:
     ended = earlier.phase == Phase.ENDED
-    if not ended and (earlier.phase == Phase.SUBMITTING or not site.backend.observe(earlier.launch).gone):
+    unseen = earlier.phase == Phase.SUBMITTING or not site.is_same(earlier.work.conn_type, earlier.work.conn_id)
+    if not ended and (unseen or not site.backend.observe(earlier.launch).gone):
         raise JobFailed(
             f"checkpoint_path: job {earlier.name} is using {uri}. Give each job a folder of its own, or leave "
             "checkpoint_path out."

@@ -78,6 +78,12 @@ def _newest(site: Site, origin: Origin) -> tuple[Job, JobRecord] | None:
 
 
 def _make_sure_gone(site: Site, record: JobRecord) -> None:
+    work = record.work
+    if not site.is_same(work.conn_type, work.conn_id) and record.launch in site.backend.launches():
+        raise Unavailable(
+            f'{record.launch}, from an earlier try, is still on the connection "{work.conn_id}". No second job starts '
+            f"beside it. Run `tfsub sweep --delete --conn {work.conn_id}`."
+        )
     if not site.backend.observe(record.launch).gone:
         site.backend.cancel(record.launch)
         raise Unavailable(f"{record.launch}, from an earlier try, has not stopped yet. No second job starts beside it.")

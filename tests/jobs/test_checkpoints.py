@@ -1,10 +1,14 @@
 """Checkpoints in a format that tells nothing about itself, written by scripts that die at the worst moment."""
 
+import dataclasses
+
 import pytest
 
 from airflow_tfsub import errors
+from airflow_tfsub.backends.contract import Observation, State
 from airflow_tfsub.storage.records import Failure
 from airflow_tfsub.training.identity import Try
+from tests.support import Jobs
 
 START = """
 weights = path("checkpoint_path") / "weights"
@@ -48,6 +52,15 @@ def test_the_users_own_folder_is_one_jobs_at_a_time_and_is_whole_for_the_next(jo
         jobs.run(read, checkpoint_path="own")
     first.job.cancel(Failure.of(errors.JobInterrupted, "cleared"))
     assert jobs.run(read, checkpoint_path="own").said("worker-0") == ["whole"]
+
+
+def test_a_job_on_another_cluster_keeps_its_folder_though_this_one_does_not_know_it(jobs, monkeypatch):
+    near, far = (Jobs(dataclasses.replace(jobs.site, conn_id=name), jobs.folder) for name in ("near", "far"))
+    first = far.start(command="sleep 600", checkpoint_path="own")
+    with monkeypatch.context() as patch:
+        patch.setattr(jobs.site.backend, "observe", lambda _: Observation(State.MISSING))
+        with pytest.raises(errors.JobFailed, match=f"checkpoint_path: job {first.job.name} is using"):
+            near.run(command="true", checkpoint_path="own")
 
 
 @pytest.mark.parametrize("staging", ["auto", "copy"])

@@ -1,5 +1,6 @@
 """One task, one live job."""
 
+import dataclasses
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -7,11 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from airflow_tfsub import errors
+from airflow_tfsub.backends.contract import Observation, State
 from airflow_tfsub.storage.records import Failure
 from airflow_tfsub.training.following import Follower
 from airflow_tfsub.training.identity import Try
+from airflow_tfsub.training.record import Phase
 from airflow_tfsub.training.supervisor import Job
-from tests.support import eventually
+from tests.support import Jobs, eventually
 
 FIRST, RETRY, CLEARED = Try("a", 1, 1, 1), Try("b", 2, 1, 1), Try("c", 2, 2, 1)
 STOPPED = Failure.of(errors.JobInterrupted, "stopped by the test")
@@ -158,3 +161,14 @@ def test_a_failure_that_no_try_saw_is_retried_only_if_it_would_have_been(task, j
     with pytest.raises(errors.JobFailed):
         task.start(Try("b", 2, retries, retries), COUNTED + ending).wait()
     assert task.starts == starts
+
+
+def test_no_retry_on_another_connection_starts_beside_a_job_that_may_still_run(jobs, monkeypatch):
+    near, far = (Task(Jobs(dataclasses.replace(jobs.site, conn_id=name), jobs.folder)) for name in ("near", "far"))
+    first = far.start(FIRST).until("] up")
+    first.job.revisions.update(lambda record: record.entering(Phase.ENDED, time.time(), failure=STOPPED))
+    with monkeypatch.context() as patch:
+        patch.setattr(jobs.site.backend, "observe", lambda _: Observation(State.MISSING))
+        with pytest.raises(errors.Unavailable, match="tfsub sweep --delete --conn far"):
+            near.start(RETRY)
+    assert (list(jobs.site.backend.launches()), near.starts) == ([first.job.load().launch], 1)
