@@ -184,3 +184,10 @@ def test_a_pods_log_is_read_ahead_only_so_far_and_not_for_ever(monkeypatch):
     stream = pod_logs._Stream(None, ((pod_logs.Place("2026", n), bytes(1 << 20)) for n in range(1, 1000)))
     stream._thread.join(30)
     assert (stream._thread.is_alive(), len(list(stream.take(pod_logs.Place(), 0))) <= 9) == (False, True)
+
+
+def test_a_pods_log_is_read_ahead_between_rare_looks(monkeypatch):
+    monkeypatch.setattr(pod_logs, "IDLE_SECONDS", 0)
+    stream = pod_logs._Stream(None, ((pod_logs.Place("2026", n), b"line") for n in range(1, 1000)))
+    stream._thread.join(30)
+    assert len(list(stream.take(pod_logs.Place(), 0))) == 999

@@ -19,7 +19,7 @@ from airflow_tfsub.spec.kubernetes import CONTAINER
 # Of a longer line only the start and the end are kept, as of a progress bar that never ends its line.
 LONGEST_LINE = 1 << 20
 WAITING_LINES, WAITING_BYTES = 20_000, 8 << 20
-# A stream that nobody reads ends after this long, and that of a deleted pod is waited for that long.
+# A full stream that nobody reads ends after this long, and that of a deleted pod is waited for that long.
 IDLE_SECONDS, LAST_LINES_SECONDS = 60, 3
 READ_SECONDS = 10
 _DONE = "done"
@@ -150,15 +150,12 @@ class _Stream:
         read_bytes = 0
         with contextlib.suppress(Unavailable, queue.Full):
             for place, line in lines:
-                while read_bytes - self._taken_bytes > WAITING_BYTES and not self._is_forgotten():
+                while read_bytes - self._taken_bytes > WAITING_BYTES:
+                    if time.monotonic() - self._asked_at > IDLE_SECONDS:
+                        return
                     time.sleep(0.05)
-                if self._is_forgotten():
-                    return
                 self._lines.put((place, line), timeout=IDLE_SECONDS)
                 read_bytes += len(line)
-
-    def _is_forgotten(self) -> bool:
-        return time.monotonic() - self._asked_at > IDLE_SECONDS
 
 
 def _stamped(pieces: Iterator[bytes], whole: bool) -> Iterator[tuple[str, bytes]]:
