@@ -3,6 +3,8 @@
 Each was written by that version, under /srv/example. Bundles, weights and all but the last revisions are left out.
 """
 
+import dataclasses
+import functools
 import hashlib
 import json
 import shutil
@@ -11,28 +13,34 @@ from pathlib import Path
 
 import pytest
 
-from airflow_tfsub.agent.plan import Desired, Plan
+from airflow_tfsub.agent.files import FileStore
+from airflow_tfsub.agent.plan import Desired, Folder, Plan, Report, from_fields
 from airflow_tfsub.backends.kubernetes.notes import Note
 from airflow_tfsub.backends.site import LOCAL, open_offline, open_site
 from airflow_tfsub.bundle.programs import pack_program
 from airflow_tfsub.bundle.shelf import Shelf
-from airflow_tfsub.models.repository import Repository
+from airflow_tfsub.errors import ReplicaFailed
+from airflow_tfsub.models.repository import Manifest, Repository
 from airflow_tfsub.release.usage import catalogue
+from airflow_tfsub.serving.record import ServiceRecord
 from airflow_tfsub.serving.service import Service
 from airflow_tfsub.serving.status import Status
 from airflow_tfsub.spec.job_file import load_job
 from airflow_tfsub.spec.settings import Settings
 from airflow_tfsub.storage.published import check_replaceable, publisher_of
+from airflow_tfsub.storage.records import Stored, read_report
 from airflow_tfsub.training import verdict
 from airflow_tfsub.training.planning import make_launch
 from airflow_tfsub.training.record import JobRecord
 from airflow_tfsub.training.supervisor import Job
 from tests.support import ROOT, Run, take_down
 
+STORED = ROOT / "tests" / "formats" / "1"
+
 
 @pytest.fixture
 def site(tmp_path):
-    shutil.copytree(ROOT / "tests" / "formats" / "1", tmp_path, dirs_exist_ok=True)
+    shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
     for file in filter(lambda path: path.is_file(), tmp_path.rglob("*")):
         file.write_text(file.read_text().replace("/srv/example", str(tmp_path)))
     # This one is named by the hash of a path, which has moved too.
@@ -45,7 +53,16 @@ def site(tmp_path):
 
 def holds(now, stored):
     """A later release may add keys."""
+    if isinstance(stored, list):
+        return len(now) == len(stored) and all(map(holds, now, stored))
     return all(holds(now[key], each) for key, each in stored.items()) if isinstance(stored, dict) else now == stored
+
+
+def with_later_keys(stored, *places):
+    """At the top, and in each dict that a dotted place names."""
+    for place in ("", *places):
+        functools.reduce(dict.get, filter(None, place.split(".")), stored)["later"] = 1
+    return stored
 
 
 def job_of(site, run_id):
@@ -68,9 +85,59 @@ def test_a_job_that_was_running_resumes_from_its_snapshot(site, monkeypatch):
     assert Run(job).wait().said("worker-0")[-1] == "learnt"
 
 
-def test_plans_open(tmp_path, site):
-    plans = [Plan.from_json(json.loads(file.read_text())) for file in tmp_path.rglob("plan.json")]
-    assert sorted(plan.leader for plan in plans) == ["server-0", "worker-0", "worker-0"]
+@pytest.mark.parametrize(
+    ("kind", "pattern"),
+    [
+        (JobRecord, "jobs/*/record/*.json"),
+        (ServiceRecord, "services/*/record/*.json"),
+        (Manifest, "models/**/manifest.json"),
+        (Plan, "**/plan.json"),
+        (Desired, "**/desired.json"),
+        (Report, "**/replicas/*.json"),
+    ],
+)
+def test_each_file_opens_whole(kind, pattern):
+    files = list(STORED.glob(f"*/{pattern}"))
+    assert len(files) > 1
+    for file in files:
+        stored = json.loads(file.read_text())
+        if issubclass(kind, Stored):
+            now = kind.from_bytes(file.read_bytes(), str(file)).to_bytes()
+        else:
+            now = json.dumps(
+                dataclasses.asdict(from_fields(kind, stored) if kind is Report else kind.from_json(stored))
+            )
+        assert holds(json.loads(now), stored), file
+
+
+def test_an_agent_and_a_trigger_skip_the_keys_of_a_later_release(tmp_path):
+    from airflow_tfsub.triggers.watches import Watch
+
+    def load(pattern):
+        return json.loads(next(STORED.glob(pattern)).read_text())
+
+    for kind, pattern, places in [
+        (Plan, "busy/jobs/**/plan.json", ["roles.worker", "paths.log_dir"]),
+        (Plan, "busy/services/**/plan.json", ["server"]),
+        (Desired, "busy/**/desired.json", ["target"]),
+    ]:
+        assert kind.from_json(with_later_keys(load(pattern), *places)) == kind.from_json(load(pattern))
+    for watch in load("triggers.json"):
+        assert Watch.from_json(with_later_keys(dict(watch))) == Watch.from_json(watch)
+    folder = Folder(FileStore(), str(tmp_path))
+    folder.store.write_json(folder.report("r"), with_later_keys(load("busy/jobs/**/worker-0.json")))
+    assert folder.read_report("r").exit_code == read_report(folder, "r").exit_code == 3
+
+
+def test_a_failed_job_a_rollout_under_way_and_a_local_launch_are_taken_up(site, tmp_path):
+    busy = open_site(LOCAL, {}, Settings(workspace=str(tmp_path / "busy")))
+    with pytest.raises(ReplicaFailed, match="exited with code 3"):
+        (run := Run(job_of(busy, "failed"))).wait()
+    assert run.said("worker-0") == []
+    record = Service(busy, "m").load()
+    assert (record.rollout.version, record.rollout.replicas.secrets, record.withdrawn) == (4, ("hidden",), [2])
+    assert list(busy.backend.launches()) == record.retired == [record.rollout.displaced.launch]
+    assert busy.backend.observe(record.retired[0]).replicas["server-0"].host == "example"
 
 
 def test_a_model_and_its_service_open(site):

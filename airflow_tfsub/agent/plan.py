@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from .store import Store, join
 
 FORMAT_VERSION = 1
+
+T = TypeVar("T")
 
 # A report's `stage`.
 PREPARING, MEETING, RUNNING, ENDED = "preparing", "meeting", "running", "ended"
@@ -38,6 +40,12 @@ class AgentError(Exception):
 
 class Unfit(AgentError):
     """One that another try would meet again."""
+
+
+def from_fields(kind: type[T], data: dict[str, Any], **nested: Any) -> T:
+    """Without the keys that a later release has added, since agents and triggerers run on through an upgrade."""
+    known = {each.name for each in dataclasses.fields(kind)}  # type: ignore[arg-type]
+    return kind(**{name: value for name, value in {**data, **nested}.items() if name in known})
 
 
 @dataclass(frozen=True)
@@ -106,8 +114,8 @@ class Desired:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Desired:
-        fallback = data["fallback"] and Target(**data["fallback"])
-        return cls(data["request"], Target(**data["target"]), fallback, data["seconds"])
+        fallback = data["fallback"] and from_fields(Target, data["fallback"])
+        return from_fields(cls, data, target=from_fields(Target, data["target"]), fallback=fallback)
 
 
 @dataclass(frozen=True)
@@ -160,12 +168,14 @@ class Plan:
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Plan:
         server = data["server"]
-        nested = {
-            "roles": {name: RolePlan(**role) for name, role in data["roles"].items()},
-            "paths": {name: PathPlan(**path) for name, path in data["paths"].items()},
-            "server": server and ServerPlan(**{**server, "job": server["job"] and BoardsJob(**server["job"])}),
-        }
-        return cls(**{**data, **nested})
+        return from_fields(
+            cls,
+            data,
+            roles={name: from_fields(RolePlan, role) for name, role in data["roles"].items()},
+            paths={name: from_fields(PathPlan, path) for name, path in data["paths"].items()},
+            server=server
+            and from_fields(ServerPlan, server, job=server["job"] and from_fields(BoardsJob, server["job"])),
+        )
 
 
 @dataclass
@@ -221,4 +231,4 @@ class Folder:
 
     def read_report(self, replica: str) -> Report | None:
         data = self.store.read_json(self.report(replica))
-        return None if data is None else Report(**data)
+        return None if data is None else from_fields(Report, data)

@@ -57,7 +57,7 @@ def read_report(folder: plan.Folder, replica: str) -> plan.Report | None:
     if data is None:
         return None
     refuse_newer(data["format_version"], plan.FORMAT_VERSION, folder.report(replica))
-    return plan.Report(**data)
+    return plan.from_fields(plan.Report, data)
 
 
 def refuse_newer(version: int, known: int, uri: str) -> None:

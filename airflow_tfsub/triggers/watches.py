@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from airflow_tfsub.agent.plan import BUILTIN, TENSORFLOW_SERVING
+from airflow_tfsub.agent.plan import BUILTIN, TENSORFLOW_SERVING, from_fields
 from airflow_tfsub.agent.staging import is_data
 from airflow_tfsub.agent.store import is_moving, join
 from airflow_tfsub.backends.site import Site
@@ -92,10 +92,9 @@ class Watch(ABC):
 
     @staticmethod
     def from_json(data: dict[str, Any], one_of_many: bool = False) -> Watch:
-        fields = copy.deepcopy(data)
-        if fields.pop("format_version") > FORMAT_VERSION:
+        if data["format_version"] > FORMAT_VERSION:
             raise FormatError("This task was deferred by a newer airflow-tfsub. Upgrade it on every Airflow machine.")
-        watch = _KINDS[fields.pop("kind")](**fields)
+        watch = from_fields(_KINDS[data["kind"]], copy.deepcopy(data))
         watch._one_of_many = one_of_many
         return watch
 
