@@ -1,6 +1,6 @@
 """An Apache Airflow provider that takes an unmodified TensorFlow script from data to a served model.
 
-The names here and those in `airflow_tfsub.errors` are the public interface. All else may change.
+Of its Python names, those here and in `airflow_tfsub.errors` are public. docs/reference.md lists the whole interface.
 """
 
 from __future__ import annotations
