@@ -26,7 +26,9 @@ class Cli:
 
     def start(self, *arguments):
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        return subprocess.Popen([TFSUB, *arguments], env=self.env, cwd=self.folder, **pipes)
+        # A shell's background job ignores SIGINT, and so would the command.
+        argv = ["env", "--default-signal=INT", TFSUB, *arguments]
+        return subprocess.Popen(argv, env=self.env, cwd=self.folder, **pipes)
 
     def __call__(self, *arguments, code=0):
         process = self.start(*arguments)
