@@ -92,8 +92,11 @@ def test_a_restart_of_the_resourcemanager_is_ridden_out(jobs, yarn, cluster, tmp
 @pytest.mark.slow
 @pytest.mark.parametrize("daemon", [None, "nodemanager"], ids=["the host", "only its NodeManager"])
 def test_a_lost_node_is_named_and_nothing_runs_on(jobs, yarn, cluster, spare, daemon):
-    run = jobs.start('print("up"); time.sleep(600)', chief=1, workers={"yarn": {"node_label": LABEL}}, **SMALL)
-    run.until("[worker-0] up")
+    soon = {"properties": {"yarn.service.readiness-check-interval.seconds": "1"}}
+    roles = {"chief": 1, "workers": {"yarn": {"node_label": LABEL}}}
+    run = jobs.start('print("up"); time.sleep(600)', **roles, yarn=soon, **SMALL).until("[worker-0] up")
+    # An application master that first finds a container ready when its node is dead hangs, and gives no verdict.
+    eventually(lambda: yarn.service(run).json()["state"] == "STABLE", 60, 0.5)
     cluster.stop("spare", daemon)
     with pytest.raises(
         errors.ReplicaFailed, match=f"^worker-0 on {fqdn('spare')} ended without a report: its node is lost"
