@@ -3,11 +3,18 @@
 import json
 import os
 import shutil
+from types import SimpleNamespace
 
+from airflow_tfsub.backends.kubernetes.notes import Notes
+from airflow_tfsub.backends.kubernetes.object_store import ObjectStore
+from airflow_tfsub.backends.kubernetes.pod_logs import Place
 from airflow_tfsub.backends.site import LOCAL, open_site
 from airflow_tfsub.backends.yarn.backend import OFFLINE, YarnBackend
 from airflow_tfsub.backends.yarn.options import Options
 from airflow_tfsub.spec.settings import Settings
+from airflow_tfsub.storage.stores import Stores
+from airflow_tfsub.storage.workspace import Workspace
+from airflow_tfsub.training.record import record_of
 from tests.support import ROOT
 
 STORED = ROOT / "tests" / "formats" / "1" / "clusters"
@@ -30,3 +37,14 @@ def test_a_yarn_launch_is_found_with_its_application_and_its_containers(tmp_path
         "worker-0": ("node1.yarn.test", None),
         "worker-1": ("node2.yarn.test", 0),
     }
+
+
+def test_the_secrets_of_a_job_without_a_workspace_hold_its_record_its_note_and_its_place_in_the_log():
+    secrets = {each["metadata"]["name"]: each for each in json.loads((STORED / "secrets.json").read_text())}
+    api = SimpleNamespace(call=lambda method, path, *_: secrets.get(path.rpartition("/secrets/")[2]))
+    workspace = Workspace("kubernetes://example", Stores(s3=None), ObjectStore(api, "example", 0))
+    record = record_of(workspace, "train-5e93887f66-1").load()
+    assert (record.revision, record.phase, record.work.spec.replica_names()) == (4, "running", ["worker-0"])
+    assert Notes(workspace).get(record.launch).names == ["own-5e93887f66-47deb4"]
+    [place] = workspace.store.read_json(f"{workspace.jobs}/{record.name}/pod_positions.json")["places"].values()
+    assert Place(*place).after("2026-12-26T20:39:53.200000000").seen == 3
