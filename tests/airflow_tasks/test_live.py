@@ -55,6 +55,7 @@ def test_airflow_knows_the_provider_its_connection_form_and_its_settings(airflow
     assert subprocess.check_output(argv, env=airflow.env, text=True).split()[-1] == "1800"
 
 
+@pytest.mark.slow
 def test_a_killed_worker_is_resumed_by_an_airflow_retry_and_the_model_is_served(airflow, tmp_path):
     run = airflow.trigger("retrain_deferred", tmp_path).until_logged("train", "[worker-1] Epoch 4/")
     job = re.search(r"Job (\S+),", run.log("train"))[1]

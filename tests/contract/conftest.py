@@ -32,15 +32,15 @@ def _kubernetes(folder, controller):
 
 
 SITES = {
-    LOCAL: (_local, ()),
-    YARN: (_yarn, pytest.mark.yarn),
-    KUBERNETES: (functools.partial(_kubernetes, controller="tfjob"), pytest.mark.kubernetes),
-    "indexed-jobs": (functools.partial(_kubernetes, controller="indexed-jobs"), pytest.mark.kubernetes),
+    LOCAL: (_local, []),
+    YARN: (_yarn, [pytest.mark.yarn]),
+    KUBERNETES: (functools.partial(_kubernetes, controller="tfjob"), [pytest.mark.kubernetes]),
+    "indexed-jobs": (functools.partial(_kubernetes, controller="indexed-jobs"), [pytest.mark.kubernetes]),
 }
 
 
-def on(*names):
-    return [pytest.param(name, marks=SITES[name][1]) for name in sorted(names)]
+def on(*names, marks=()):
+    return [pytest.param(name, marks=[*SITES[name][1], *marks]) for name in sorted(names)]
 
 
 @pytest.fixture(params=on(*{*BACKENDS, *SITES}))

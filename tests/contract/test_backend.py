@@ -12,12 +12,14 @@ from airflow_tfsub.agent.plan import Folder, Plan, RolePlan
 from airflow_tfsub.agent.store import join
 from airflow_tfsub.backends.contract import Launch, RoleLaunch, State
 from airflow_tfsub.backends.names import launch_name
+from airflow_tfsub.backends.site import BACKENDS
 from airflow_tfsub.bundle.probing import Probe
 from airflow_tfsub.bundle.programs import pack_program
 from airflow_tfsub.bundle.shelf import Shelf
 from airflow_tfsub.release.export import export_model
 from airflow_tfsub.serving.service import Service
 from airflow_tfsub.spec.resources import Resources
+from tests.contract.conftest import on
 from tests.release.support import serve
 from tests.support import DIGITS, DIGITS_COMMAND, ailments, eventually, http
 
@@ -133,6 +135,7 @@ def test_a_crashed_replica_fails_the_job_and_frees_the_cluster(jobs):
     assert not jobs.site.backend.launches()
 
 
+@pytest.mark.parametrize("site", on(*BACKENDS) + on("indexed-jobs", marks=[pytest.mark.slow]), indirect=True)
 def test_from_data_to_a_prediction_through_a_crash(jobs, site):
     data = jobs.run(code=DIGITS, command="python prepare.py --out %output_path%").result
     crash_once = '[ "$TFSUB_ATTEMPT%task_index%" != 11 ]'

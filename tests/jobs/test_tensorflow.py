@@ -35,7 +35,9 @@ def test_a_custom_loop_trains_on_two_workers_whatever_the_proxy_variables_say(jo
     assert f"{run.result['metrics']['loss']:.4f}" in line_of(run, "worker-0", "Epoch 12")
 
 
-@pytest.mark.parametrize(("victim", "staging"), [("worker-1", "auto"), ("worker-0", "copy")])
+@pytest.mark.parametrize(
+    ("victim", "staging"), [("worker-1", "auto"), pytest.param("worker-0", "copy", marks=pytest.mark.slow)]
+)
 def test_after_a_worker_is_killed_all_resume_from_one_checkpoint(jobs, digits, victim, staging):
     command = f"{DIGITS_COMMAND} --pause 0.5"
     run = jobs.start(code=DIGITS, command=command, input_path=digits, workers=2, max_restarts=1, staging=staging)
