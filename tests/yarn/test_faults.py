@@ -95,8 +95,12 @@ def test_a_lost_node_is_named_and_nothing_runs_on(jobs, yarn, cluster, spare, da
     soon = {"properties": {"yarn.service.readiness-check-interval.seconds": "1"}}
     roles = {"chief": 1, "workers": {"yarn": {"node_label": LABEL}}}
     run = jobs.start('print("up"); time.sleep(600)', **roles, yarn=soon, **SMALL).until("[worker-0] up")
+
+    def states():
+        return [each["state"] for role in yarn.service(run).json()["components"] for each in role["containers"]]
+
     # An application master that first finds a container ready when its node is dead hangs, and gives no verdict.
-    eventually(lambda: yarn.service(run).json()["state"] == "STABLE", 60, 0.5)
+    eventually(lambda: states() == ["READY", "READY"], 60, 0.5)
     cluster.stop("spare", daemon)
     with pytest.raises(
         errors.ReplicaFailed, match=f"^worker-0 on {fqdn('spare')} ended without a report: its node is lost"
