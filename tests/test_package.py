@@ -27,6 +27,7 @@ def install(folder, source):
 
 
 @pytest.mark.timeout(900)
+@pytest.mark.slow
 def test_a_wheel_and_a_git_install_each_run_the_demo_outside_the_checkout(tmp_path):
     if not (ROOT / ".git").exists():
         lacking("this is not a git checkout")

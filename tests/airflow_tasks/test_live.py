@@ -75,7 +75,9 @@ def test_a_release_converts_gates_serves_rolls_back_and_stops(airflow, made):
     check_release(airflow, open_site(LOCAL, {}, Settings(workspace=str(airflow.workspaces[0]))), made)
 
 
-@ALL
+@pytest.mark.parametrize(
+    "mode", ["deferred", *(pytest.param(mode, marks=pytest.mark.slow) for mode in ("blocking", "rescheduled"))]
+)
 def test_sensors_see_detached_work_through(airflow, tmp_path, made, mode):
     shutil.copytree(made / "double", tmp_path / "in" / "model")
     run = airflow.trigger(f"detached_{mode}", tmp_path).until("source", WAITING[mode])

@@ -109,6 +109,7 @@ def test_the_manuals_first_dag_and_the_commands_after_it(airflow):
     assert float(re.search(r'"predictions": ?\[\[([\d.]+)', said)[1]) == pytest.approx(7, abs=0.1)
 
 
+@pytest.mark.slow
 def test_the_manuals_function_exports_a_model(airflow):
     run = airflow.trigger("from_a_function")
     assert (run.end(), run.result("fit")) == ({"fit": WELL, "export": WELL}, {"workers": 2})

@@ -19,6 +19,7 @@ def line_of(run, replica, start):
     return [line for line in run.said(replica) if line.startswith(start)][-1].removeprefix(start)
 
 
+@pytest.mark.slow
 def test_one_plain_worker(jobs, digits):
     run = jobs.run(code=DIGITS, command=DIGITS_COMMAND, input_path=digits)
     assert run.result["metrics"]["accuracy"] >= 0.95
@@ -76,6 +77,7 @@ def test_keras_3_fit_under_a_strategy_is_offered_legacy_keras(jobs, digits):
         jobs.run(code=SCRIPTS, command=f"{FIT} 0", input_path=digits, workers=2)
 
 
+@pytest.mark.slow
 def test_so_is_keras_3_fit_with_parameter_servers(jobs):
     script = """
         import tensorflow as tf
@@ -100,6 +102,7 @@ def test_parameter_servers_and_workers_are_stopped_and_an_evaluator_scores_the_l
     jobs.assert_nothing_runs()
 
 
+@pytest.mark.slow
 def test_a_compat_v1_script_learns_its_cluster_from_flags(jobs, digits):
     flags = " ".join(f"--{name}=%{name}%" for name in ("ps_hosts", "worker_hosts", "job_name", "task_index"))
     command = f"python between_graph.py {flags} --data %input_path% --checkpoints %checkpoint_path%"

@@ -8,7 +8,7 @@ def site(kube):
     return kube.site
 
 
-@pytest.fixture(params=["tfjob", "indexed-jobs"])
+@pytest.fixture(params=["tfjob", pytest.param("indexed-jobs", marks=pytest.mark.slow)])
 def either(request, tmp_path):
     """With each controller."""
     with Kube(tmp_path, *(["Indexed Jobs"] if request.param != "tfjob" else []), controller=request.param) as kube:

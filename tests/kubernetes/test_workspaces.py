@@ -34,7 +34,7 @@ ALL_REDUCE = """
 """
 
 
-@pytest.mark.parametrize("kind", ["s3", "hdfs", "volume"])
+@pytest.mark.parametrize("kind", ["s3", "hdfs", pytest.param("volume", marks=pytest.mark.slow)])
 def test_a_drained_job_restarts_from_its_checkpoint_and_publishes(kind, kube, request, tmp_path):
     root, changes = kube.root, {}
     if kind == "hdfs":

@@ -41,6 +41,7 @@ def model(site, made):
     return publish(site, made / "double")
 
 
+@pytest.mark.slow
 def test_the_built_in_server_goes_on_through_models_that_are_unfit_in_each_way(site, made, model):
     first, damaged = serve(site, model), publish(site, made / "triple")
     started = pids(site)
