@@ -13,6 +13,11 @@ from tests.harness import running, tools
 
 LOCAL = [
     "submit_to_verdict",
+    "large_input",
+    "small_files",
+    "large_events",
+    "code_edit",
+    "listings",
     "dag_import",
     "agent_memory",
     "serving",
@@ -24,8 +29,8 @@ LOCAL = [
     "scoring",
     "spark",
 ]
-ON_YARN = ["yarn_submit", "yarn_staging"]
-ON_KUBERNETES = ["kubernetes_submit", "kubernetes_deferred"]
+ON_YARN = ["yarn_submit", "yarn_staging", "yarn_large_input"]
+ON_KUBERNETES = ["kubernetes_submit", "kubernetes_deferred", "quiet_jobs"]
 # On a cluster of its own, which it leaves full.
 WITH_KUEUE = ["many_jobs"]
 HERE = [sys.executable, "-m", "benchmarks", "--here"]

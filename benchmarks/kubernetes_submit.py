@@ -13,7 +13,7 @@ from benchmarks.measuring import ratios
 from tests.harness.kube import Kube, options_of
 from tests.harness.support import CUSTOM_LOOP, DIGITS_COMMAND, Jobs
 
-TARGETS = {"times a bare TFJob": 1.15}
+TARGETS = {"times a bare TFJob": 0.9}
 
 
 def measure(folder: Path) -> list[float]:

@@ -1,4 +1,4 @@
-"""1,000 deferred jobs in one triggerer: its event loop, its memory, and at 200 its requests over a peer's."""
+"""10,000 deferred jobs in one triggerer: its event loop, its memory, and at 200 its requests."""
 
 import json
 import sys
@@ -19,9 +19,11 @@ TARGETS = {
     "s, the longest block of the event loop": 0.2,
     "MB for each job": 0.25,
     "times KubernetesJobOperator's requests": 0.1,
+    "requests a minute to S3 for 200 queued jobs": 200,
 }
-JOBS, COMPARED = 1000, 200
-SETTLE_SECONDS, COUNT_SECONDS = 45, 60
+JOBS, COMPARED = 10_000, 200
+# Ours are counted over two of a queued job's polls, which is one renewal of its lease.
+SETTLE_SECONDS, OUR_SECONDS, PEER_SECONDS = 30, 240, 60
 PEER = "airflow.providers.cncf.kubernetes.triggers.job.KubernetesJobTrigger"
 
 
@@ -33,26 +35,30 @@ def measure(folder: Path) -> list[float]:
         kube.extras["s3_connection"] = {**stores.S3, "endpoint_url": storage.url}
         peers = {"conn_type": "kubernetes", "extra": {"kube_config_path": str(kube.kubeconfig)}}
         env = {**kube.connections(), "AIRFLOW_CONN_KUBERNETES_DEFAULT": json.dumps(peers)}
+        with Triggerer(folder / "theirs", COMPARED, env) as triggerer:
+            triggerer.defer([(PEER, _peer(kube, f"peer-{number}")) for number in range(COMPARED)])
+            [theirs] = _requests_a_minute(PEER_SECONDS, api)
         with Triggerer(folder / "ours", JOBS, env) as triggerer:
             triggerer.defer(triggers[:1])
             time.sleep(15)
             with_one = triggerer.megabytes()
             triggerer.defer(triggers[1:COMPARED])
-            ours, to_storage = _requests_a_minute(api, storage)
+            ours, to_storage = _requests_a_minute(OUR_SECONDS, api, storage)
+            print(
+                f"  requests a minute at {COMPARED} jobs: ours {ours}, theirs {theirs}; to S3 {to_storage}", flush=True
+            )
+            began = time.monotonic()
             triggerer.defer(triggers[COMPARED:])
-            with_all, _ = _requests_a_minute(api, storage)
-            eventually(lambda: all("Kueue holds it" in file.read_text() for file in triggerer.logs()), 120, 5)
+            eventually(lambda: all("Kueue holds it" in file.read_text() for file in triggerer.logs()), 1200, 15)
+            print(f"  all {JOBS:,} were followed after {time.monotonic() - began:.0f} s", flush=True)
+            with_all = _requests_a_minute(2 * PEER_SECONDS, api, storage)
             memory, blocks = triggerer.megabytes(), triggerer.blocks()
             if triggerer.deferred() != JOBS:
                 sys.exit("Not all tasks are still deferred.")
-        with Triggerer(folder / "theirs", COMPARED, env) as triggerer:
-            triggerer.defer([(PEER, _peer(kube, f"peer-{number}")) for number in range(COMPARED)])
-            [theirs] = _requests_a_minute(api)
-    print(f"  memory: {with_one:.0f} MB with one job, {memory:.0f} MB with {JOBS}")
-    print(f"  API requests a minute at {COMPARED} jobs: ours {ours}, theirs {theirs}; ours at {JOBS}: {with_all}")
-    print(f"  ours to S3, in the second minute of {COMPARED} quiet jobs: {to_storage}")
+    print(f"  memory: {with_one:.0f} MB with one job, {memory:.0f} MB with {JOBS:,}")
+    print(f"  requests a minute at {JOBS:,} jobs: {with_all[0]} to the API server, {with_all[1]} to S3")
     print(f"  the longest blocks: {', '.join(f'{each:.2f}' for each in sorted(blocks)[-5:])}")
-    return [max(blocks, default=0), (memory - with_one) / (JOBS - 1), ours / theirs]
+    return [max(blocks, default=0), (memory - with_one) / (JOBS - 1), ours / theirs, to_storage]
 
 
 def _queued(kube: Kube, folder: Path) -> list[Run]:
@@ -70,12 +76,12 @@ def _queued(kube: Kube, folder: Path) -> list[Run]:
         return list(pool.map(submit, range(JOBS)))
 
 
-def _requests_a_minute(*lines: TcpProxy) -> list[int]:
+def _requests_a_minute(seconds: int, *lines: TcpProxy) -> list[int]:
     time.sleep(SETTLE_SECONDS)
     for line in lines:
         line.requests.clear()
-    time.sleep(COUNT_SECONDS)
-    return [line.requests.total() * 60 // COUNT_SECONDS for line in lines]
+    time.sleep(seconds)
+    return [line.requests.total() * 60 // seconds for line in lines]
 
 
 def _peer(kube: Kube, name: str) -> dict[str, object]:

@@ -38,10 +38,10 @@ def environment(home: Path) -> dict[str, str]:
     return {**others, "AIRFLOW_HOME": str(home)}
 
 
-def tfsub_run(job: dict[str, Any], home: Path) -> dict[str, Any]:
+def tfsub_run(job: dict[str, Any], home: Path, env: dict[str, str] | None = None) -> dict[str, Any]:
     (home / "job.json").write_text(json.dumps(job))
     argv = [Path(sys.executable).with_name("tfsub"), "run", "--json", home / "job.json"]
-    done = subprocess.run(argv, env=environment(home), stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+    done = subprocess.run(argv, env=environment(home) | (env or {}), stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
     if done.returncode:
         sys.exit(f"The benchmark's job failed: {done.stdout.decode()}")
     return dict(json.loads(done.stdout))

@@ -49,6 +49,8 @@ class Triggerer(contextlib.ExitStack):
         self.airflow, self._count = Airflow(home), 0
         self.airflow.env |= {"AIRFLOW__CORE__DAGS_FOLDER": str(home / "dags"), **env}
         self.airflow.env["AIRFLOW__TRIGGERER__BLOCKED_MAIN_THREAD_WARNING_THRESHOLD"] = "0.11"
+        for limit in ("TRIGGERER__CAPACITY", "CORE__MAX_MAP_LENGTH"):
+            self.airflow.env[f"AIRFLOW__{limit}"] = str(max(tasks, 1000))
         self.callback(self.airflow.stop)
         self.airflow.start()
         self.airflow.trigger("many", home)
@@ -61,7 +63,7 @@ class Triggerer(contextlib.ExitStack):
         numbered = json.dumps(list(enumerate(triggers, self._count))).encode()
         subprocess.run([sys.executable, "-c", DEFER], input=numbered, env=self.airflow.env, check=True)
         self._count += len(triggers)
-        eventually(lambda: sum(file.stat().st_size > 0 for file in self.logs()) == self._count, 600, 1)
+        eventually(lambda: sum(file.stat().st_size > 0 for file in self.logs()) == self._count, 1800, 5)
 
     def logs(self) -> list[Path]:
         return list(self.airflow.home.glob("logs/dag_id=many/**/*.log"))

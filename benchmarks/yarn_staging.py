@@ -23,7 +23,9 @@ from airflow_tfsub.remote.protocol import plan
 access, uri, work = sys.argv[1:]
 here = node.Node("here", stores={HDFS: AgentHdfs(json.loads(access), 0)})
 job = plan.Plan(uri, {"worker": plan.RolePlan(1, "", {}, 0)}, False, paths={"input_path": plan.PathPlan(uri, True)})
-staging.StagedPaths(here, job, "worker-0", work).prepare()
+paths = staging.StagedPaths(here, job, "worker-0", work)
+paths.prepare()
+paths.stage_in()
 print(process.memory_mb(os.getpid(), "status", "VmHWM"))
 """
 

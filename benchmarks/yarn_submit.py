@@ -10,6 +10,7 @@ import uuid
 from pathlib import Path
 
 from airflow_tfsub.backends.cluster import YARN, open_cluster
+from airflow_tfsub.jobs.cleanup import wait_for_deletions
 from airflow_tfsub.remote.fs.registry import hdfs_path
 from airflow_tfsub.spec.settings import Settings
 from benchmarks.measuring import ratios
@@ -17,7 +18,7 @@ from tests.harness.support import CUSTOM_LOOP, DIGITS, DIGITS_COMMAND, Jobs
 from tests.harness.tools import SKEIN
 from tests.harness.yarn import Yarn, own_testbed
 
-TARGETS = {"times a bare service": 1.15, "times skein": 1.0}
+TARGETS = {"times a bare service": 0.9, "times skein": 0.85}
 # One worker on each node, so that fixed ports will do and no name has to be looked up.
 RUN = """
 index=$([ "$NM_HOST" = node1.yarn.test ] && echo 0 || echo 1)
@@ -82,6 +83,7 @@ def measure(folder: Path) -> list[float]:
             jobs.run(code=CUSTOM_LOOP, command=DIGITS_COMMAND, **given)
 
         def settle() -> None:
+            wait_for_deletions()
             while left:
                 name, application = left.pop()
                 yarn.manager.signal(yarn.manager.application(application).master[0], "FORCEFUL_SHUTDOWN")

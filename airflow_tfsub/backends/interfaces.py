@@ -53,6 +53,7 @@ class Timing:
     poll_interval: float = 1
     max_idle_interval: float = 30  # between two polls of a job that has long been quiet
     linger: float = 60  # for a successful job to end by itself, where a cancel would spoil the cluster's history
+    deletion: float = 0  # for deleting a successful job's launch. If that takes any time, its task does not wait.
     propagation: float = 0  # from exposing a service's launch until its clients get there
     drain: float = 0  # and from then until the launch before it may be stopped
 

@@ -16,11 +16,13 @@ import time
 import zipfile
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
+from airflow_tfsub.bundle.parts import split_into_parts
 from airflow_tfsub.errors import SpecError
 from airflow_tfsub.remote.fs import archives
 from airflow_tfsub.remote.fs.local import FileStore
 from airflow_tfsub.remote.fs.registry import canonical, file_system_of, is_local, scheme_of
-from airflow_tfsub.remote.fs.store import Entry, ReadableStore, join
+from airflow_tfsub.remote.fs.store import Entry, ReadableStore, in_parallel, join
+from airflow_tfsub.remote.protocol import code_parts
 from airflow_tfsub.storage.workspace import Workspace
 
 log = logging.getLogger(__name__)
@@ -37,11 +39,25 @@ def hash_file(path: str) -> str:
 
 def hash_files(files: Files) -> str:
     """Hash the files' names, contents and executable bits. Times and owners do not count."""
-    digest = hashlib.sha256()
-    for name, source in sorted(files.items()):
+    return _hash_of_all(_fingerprints(files), files)
+
+
+def _fingerprints(files: Files) -> dict[str, bytes]:
+    """Return each file's name, mode and content's hash as one string."""
+    fingerprints = {}
+    for name, source in files.items():
         content = hashlib.sha256(source).hexdigest() if isinstance(source, bytes) else hash_file(source)
-        digest.update(f"{name}\0{_mode(source)}\0{content}\0".encode(errors="surrogateescape"))
-    return digest.hexdigest()
+        fingerprints[name] = f"{name}\0{_mode(source)}\0{content}\0".encode(errors="surrogateescape")
+    return fingerprints
+
+
+def _hash_of_all(fingerprints: Mapping[str, bytes], names: Iterable[str]) -> str:
+    return hashlib.sha256(b"".join(fingerprints[name] for name in sorted(names))).hexdigest()
+
+
+def _archive_suffix(names: Iterable[str]) -> str:
+    """Return zip's suffix, or tar's if a name is not the UTF-8 that zip needs."""
+    return ".zip" if all(map(is_utf8, names)) else ".tar.gz"
 
 
 def is_utf8(name: str) -> bool:
@@ -63,13 +79,18 @@ def reuse_mark(uri: str) -> str:
     return join(folder, "reused", name)
 
 
+def parts_of(store: ReadableStore, uri: str) -> list[str]:
+    """Return the archives that a bundle lists, if it is such a list."""
+    return code_parts.decode_list(uri, store.read(uri)) if uri.endswith(code_parts.LIST_SUFFIX) else []
+
+
 class BundleStore:
     """The content-addressed store of bundles. With `dry`, names are computed and nothing is stored."""
 
     def __init__(self, workspace: Workspace, dry: bool = False) -> None:
         self.store, self.stores = workspace.store, workspace.stores
         self.dry = dry
-        self._uri = workspace.bundles
+        self._uri, self._replicas_can_read = workspace.bundles, workspace.is_configured
         if not dry:
             self.store.make_private(self._uri)
 
@@ -84,7 +105,7 @@ class BundleStore:
         if entry and 0 < entry.modified < time.time() - _NEW_SECONDS:
             # The job's record comes later, and until then a sweep would take the bundle for unused.
             self.store.write(reuse_mark(uri), b"")
-        return entry is None
+        return entry is None or any(map(self.is_missing, parts_of(self.store, uri)))
 
     @contextlib.contextmanager
     def local_copy(self, uri: str, field: str, files: list[Entry] | None = None) -> Iterator[str]:
@@ -152,10 +173,32 @@ class BundleStore:
         return uri
 
     def pack(self, files: Files) -> str:
-        """Store files as a zip archive, or as a tar archive if a name is not the UTF-8 that zip needs."""
-        uri = self.uri(hash_files(files) + (".zip" if all(map(is_utf8, files)) else ".tar.gz"))
+        """Store files as one archive."""
+        uri = self.uri(hash_files(files) + _archive_suffix(files))
         if self.is_missing(uri):
             self.put_files(files, uri)
+        return uri
+
+    def pack_in_parts(self, files: Mapping[str, str]) -> str:
+        """Store files as one archive, or if they are large as a list of several, of which an edit changes one."""
+        parts = split_into_parts({name: os.path.getsize(path) for name, path in files.items()})
+        # Without a workspace, pods have only the bundles that their launch names.
+        if len(parts) == 1 or not self._replicas_can_read:
+            return self.pack(files)
+        fingerprints = _fingerprints(files)
+        archives_by_uri = {
+            self.uri(join(code_parts.FOLDER, _hash_of_all(fingerprints, names) + _archive_suffix(names))): names
+            for names in parts
+        }
+
+        def store(uri: str) -> None:
+            if self.is_missing(uri):
+                self.put_files({name: files[name] for name in archives_by_uri[uri]}, uri)
+
+        in_parallel(store, archives_by_uri)
+        uri = self.uri(_hash_of_all(fingerprints, files) + code_parts.LIST_SUFFIX)
+        if self.is_missing(uri):
+            self.store.create(uri, code_parts.encode_list(list(archives_by_uri)))
         return uri
 
     def put_files(self, files: Files, uri: str) -> None:

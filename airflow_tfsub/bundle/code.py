@@ -125,7 +125,7 @@ class _Packer:
         }
         self.left_out.update(selection.left_out)
         self._require(files)
-        return self._bundles.pack(files)
+        return self._bundles.pack_in_parts(files)
 
     def _pack_archive(self, path: str, suffix: str) -> str:
         """Store an archive as it is, or repack it if something must be left out."""

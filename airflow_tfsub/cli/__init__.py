@@ -94,7 +94,8 @@ def _parser() -> argparse.ArgumentParser:
 
     models = add("models", "models", "List each model's versions, their metrics and origin, and what is served.")
     models.add_argument("name", metavar="NAME", nargs="?", help="only this model")
-    models.add_argument("--json", action="store_true", help="print JSON")
+    models.add_argument("--all", action="store_true", help="list every version, not only the newest and those in use")
+    models.add_argument("--json", action="store_true", help="print JSON, with every version")
 
     def add_for_service(name: str, summary: str) -> argparse.ArgumentParser:
         command = add(name, "services", summary)

@@ -17,6 +17,7 @@ from airflow_tfsub.errors import FormatError, JobKilled, SpecError
 from airflow_tfsub.jobs.admin import UNPUBLISHED, end, status_of
 from airflow_tfsub.jobs.channels import channel_of
 from airflow_tfsub.jobs.controller import JobController
+from airflow_tfsub.jobs.ended_index import recent_jobs
 from airflow_tfsub.jobs.logs import LogRelay, PodLogRelay
 from airflow_tfsub.jobs.paths import attempt_folders
 from airflow_tfsub.jobs.record import Phase
@@ -35,10 +36,13 @@ _ENDED = ("succeeded", "failed", UNPUBLISHED)
 def jobs(arguments: Namespace) -> None:
     cluster = connect(arguments.conn)
     workspace = cluster.workspace
-    job_rows, service_rows = _rows(cluster, workspace.jobs, _job_row), _rows(cluster, workspace.services, _service_row)
+    with progress(f"Reading {workspace.uri}"):
+        names = workspace.folders(workspace.jobs) if arguments.all else recent_jobs(cluster, ENDED_JOBS_SHOWN)
+        job_rows = _rows(cluster, names, _job_row)
+        service_rows = _rows(cluster, workspace.folders(workspace.services), _service_row)
     job_rows.sort(key=lambda job: job["created"], reverse=True)
-    old = [] if arguments.all else [job for job in job_rows if job["status"] in _ENDED][ENDED_JOBS_SHOWN:]
-    listed = {"jobs": [job for job in job_rows if job not in old], "services": service_rows}
+    old = set([] if arguments.all else [job["name"] for job in job_rows if job["status"] in _ENDED][ENDED_JOBS_SHOWN:])
+    listed = {"jobs": [job for job in job_rows if job["name"] not in old], "services": service_rows}
     if arguments.json:
         print(json.dumps(listed, indent=2))
     elif not any(listed.values()):
@@ -113,27 +117,21 @@ def _masker(target: JobController | ServiceController, conn_id: str) -> Callable
 
 
 def _find(cluster: ClusterContext, name: str) -> JobController | ServiceController:
-    known: dict[str, JobController | ServiceController] = {
-        **{each: ServiceController(cluster, each) for each in cluster.workspace.folders(cluster.workspace.services)},
-        **{each: JobController(cluster, each) for each in cluster.workspace.folders(cluster.workspace.jobs)},
-    }
-    if name not in known:
-        near = suggestion(name, known)
+    jobs, services = (cluster.workspace.folders(each) for each in (cluster.workspace.jobs, cluster.workspace.services))
+    if name not in (*jobs, *services):
+        near = suggestion(name, [*services, *jobs])
         hint = near if near.startswith("Did") else "`tfsub jobs` lists them."
         raise SpecError(f'There is no job or service "{name}" in {cluster.workspace.uri}. {hint}')
-    return known[name]
+    return JobController(cluster, name) if name in jobs else ServiceController(cluster, name)
 
 
-def _rows(cluster: ClusterContext, folder: str, row: Callable[[ClusterContext, str], Row | None]) -> list[Row]:
+def _rows(cluster: ClusterContext, names: list[str], row: Callable[[ClusterContext, str], Row | None]) -> list[Row]:
     rows: list[Row] = []
-    with progress(f"Listing {folder}") as show:
-        names = cluster.workspace.folders(folder)
-        for number, name in enumerate(names, 1):
-            show(f"Reading {number} of {len(names)} in {folder}")
-            try:
-                rows += filter(None, [row(cluster, name)])
-            except FormatError as error:
-                print(f"tfsub: {error}", file=sys.stderr)
+    for name in names:
+        try:
+            rows += filter(None, [row(cluster, name)])
+        except FormatError as error:
+            print(f"tfsub: {error}", file=sys.stderr)
     return rows
 
 

@@ -1,5 +1,6 @@
 """`tfsub models`."""
 
+import collections
 import json
 from argparse import Namespace
 
@@ -12,6 +13,7 @@ from airflow_tfsub.release.usage import catalogue
 from airflow_tfsub.spec.values import suggestion
 
 METRICS_SHOWN = 4
+VERSIONS_SHOWN = 20
 
 
 def models(arguments: Namespace) -> None:
@@ -21,13 +23,17 @@ def models(arguments: Namespace) -> None:
         hint = suggestion(arguments.name, names) if names else "Check --conn."
         raise SpecError(f'There is no model "{arguments.name}" in {workspace.models}. {hint}')
     with progress(f"Reading {workspace.models}"):
-        rows = [row for name in names if arguments.name in (None, name) for row in catalogue(workspace, name)]
+        newest = None if arguments.all or arguments.json else VERSIONS_SHOWN
+        rows = [row for name in names if arguments.name in (None, name) for row in catalogue(workspace, name, newest)]
     if arguments.json:
         print(json.dumps(rows, indent=2))
     elif rows:
         print_table("model", [_table_row(row) for row in rows])
         for row in filter(lambda row: row["reasons"], rows):
             print(f"\n{row['uri']} was rejected:", *row["reasons"], sep="\n  ")
+        counts = collections.Counter((row["name"], row["version"] is None) for row in rows)
+        if newest and max(counts.values()) >= newest:
+            print(f"\nThese are each model's newest {newest} versions, and those in use. --all lists every one.")
     else:
         print(f"There are no models in {workspace.models}.")
 

@@ -5,13 +5,16 @@ import functools
 import json
 import os
 import sys
+import time
 from argparse import Namespace
+from collections.abc import Callable
+from typing import TypeVar
 
 from airflow_tfsub.cli.connections import connect, needs_airflow
 from airflow_tfsub.cli.progress import progress
 from airflow_tfsub.errors import ServiceFailed, SpecError
 from airflow_tfsub.jobs.record import record_of
-from airflow_tfsub.jobs.retry import RetryWindow
+from airflow_tfsub.jobs.retry import RetryWindow, with_retries
 from airflow_tfsub.jobs.tensorboard import TensorBoardLaunch
 from airflow_tfsub.remote.fs.retry import wait_until
 from airflow_tfsub.remote.fs.store import random_id
@@ -25,6 +28,9 @@ from airflow_tfsub.serving.targets import MAX_SAMPLE_BYTES
 from airflow_tfsub.spec import values
 from airflow_tfsub.spec.sensors import ServiceChoice
 from airflow_tfsub.storage.tokens import GRACE_SECONDS
+
+RETRY_SECONDS = 5.0
+T = TypeVar("T")
 
 
 def endpoints(arguments: Namespace) -> None:
@@ -69,7 +75,7 @@ def rotate_token(arguments: Namespace) -> None:
 def rollback(arguments: Namespace) -> None:
     version = ServiceChoice.parse({"name": arguments.name, "version": arguments.version}).version
     service = _service(arguments)
-    rollout = roll_back(service, version, random_id())
+    rollout = _with_retries(functools.partial(roll_back, service, version, random_id()))
     print(f"Taking service {service.name} to version {rollout.version}.", file=sys.stderr)
     try:
         _wait_for(service, rollout)
@@ -86,7 +92,8 @@ def start(arguments: Namespace) -> None:
             f"--env: this shell has no variable {unset[0].partition('=')[0]}. Export it, and give its name."
         )
     service = _service(arguments)
-    _wait_for(service, restart.start(service, {name: os.environ[name] for name in arguments.env}))
+    env = {name: os.environ[name] for name in arguments.env}
+    _wait_for(service, _with_retries(lambda: restart.start(service, env)))
     print(f"Service {service.name} answers at {', '.join(service.status()['endpoints'])}")
     _update_mlflow(service, arguments.conn)
 
@@ -94,7 +101,7 @@ def start(arguments: Namespace) -> None:
 def stop(arguments: Namespace) -> None:
     service = _service(arguments)
     with progress(f"Stopping {service.name}"):
-        service.stop()
+        _with_retries(service.stop)
     print(f"Service {arguments.name} is stopped.")
     _update_mlflow(service, arguments.conn)
 
@@ -102,6 +109,10 @@ def stop(arguments: Namespace) -> None:
 def _service(arguments: Namespace) -> ServiceController:
     name = ServiceChoice.parse({"name": arguments.name}).name
     return ServiceController(connect(arguments.conn), name)
+
+
+def _with_retries(action: Callable[[], T]) -> T:
+    return with_retries(action, functools.partial(print, file=sys.stderr), lambda: time.sleep(RETRY_SECONDS))
 
 
 def _wait_for(service: ServiceController, rollout: Rollout) -> None:

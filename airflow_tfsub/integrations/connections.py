@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import os
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -30,6 +31,7 @@ _HDFS_RETRY_SECONDS = 30.0
 _GOOGLE = "google_cloud_platform"
 _WEBHDFS = ("host", "port", "prefix", "login", "password", "use_ssl", "verify", "cert", "key", "headers", "cookies")
 _SHARED, _SHARING = weakref.WeakValueDictionary[str, ClusterContext](), threading.Lock()
+_LAST_LOOKUP: dict[str, tuple[float, str]] = {}  # by connection: its time, and its key in _SHARED
 
 
 def read_settings() -> Settings:
@@ -64,8 +66,20 @@ def cluster_for(conn_id: str, find: Callable[[str], Any] | None = None) -> Clust
         raise type(error)(f'Connection "{conn_id}": {error}') from None
 
 
-def shared_cluster_for(conn_id: str) -> ClusterContext:
-    """Open a cluster for one of a triggerer's many waiters, which share clients while the connection is unchanged."""
+def shared_cluster_for(conn_id: str, since: float) -> ClusterContext:
+    """Open a cluster for one of a triggerer's many waiters, which share clients while the connection is unchanged.
+
+    The connection is as it was at some time after `since`, by the monotonic clock. So waiters that start together
+    share one lookup.
+    """
+    looked_up_at, key = _LAST_LOOKUP.get(conn_id, (0, ""))
+    first = (_SHARED.get(key) if looked_up_at > since else None) or _look_up_shared(conn_id)
+    return dataclasses.replace(first, backend=first.backend.changes.with_shared_clients(), shared_with=first)
+
+
+def _look_up_shared(conn_id: str) -> ClusterContext:
+    """Return the cluster whose clients are shared by all waiters that have found the connection as it is now."""
+    began = time.monotonic()
     fingerprint: list[object] = [conn_id]
 
     def find(name: str) -> Any:
@@ -79,8 +93,8 @@ def shared_cluster_for(conn_id: str) -> ClusterContext:
     cluster = cluster_for(conn_id, find)
     key = hashlib.sha256(repr(fingerprint).encode()).hexdigest()
     with _SHARING:
-        first = _SHARED.setdefault(key, cluster)
-    return dataclasses.replace(first, backend=first.backend.changes.with_shared_clients(), shared_with=first)
+        _LAST_LOOKUP[conn_id] = (began, key)
+        return _SHARED.setdefault(key, cluster)
 
 
 def stores_for(conn_id: str) -> Stores:

@@ -11,7 +11,7 @@ from airflow_tfsub.backends.cluster import ClusterContext
 from airflow_tfsub.backends.output import mask_text
 from airflow_tfsub.backends.secret_values import read_masks
 from airflow_tfsub.errors import FormatError, JobFailed, SpecError, TfsubError, Unavailable
-from airflow_tfsub.jobs import job_secrets, liveness, results
+from airflow_tfsub.jobs import cleanup, ended_index, job_secrets, liveness, results
 from airflow_tfsub.jobs.channels import ReportCache, channel_of
 from airflow_tfsub.jobs.checkpoint_claims import claim_checkpoints, repair_checkpoints
 from airflow_tfsub.jobs.logs import PodLogRelay
@@ -65,6 +65,13 @@ class JobController:
         last = self.revisions.last_seen
         ending = last and last.phase in (Phase.STOPPING, Phase.FINISHING)
         return min(self.cluster.poll_interval, ENDING_SECONDS) if ending else self.cluster.poll_interval
+
+    @property
+    def queue_deadline(self) -> float | None:
+        """When `queue_timeout` passes, if the job is queued and its change token will tell of any other news."""
+        last = self.revisions.last_seen
+        is_queued = last and last.phase == Phase.QUEUED and self.status_cache.is_queued
+        return last.since + last.work.queue_timeout if last and is_queued else None
 
     def reconcile(self) -> JobRecord:
         """Take every step that needs no waiting, and return the job's record."""
@@ -140,6 +147,9 @@ class JobController:
             return self._finish(record, now)
         # A cached status may confirm that nothing changed, but never causes a transition.
         cached = self.status_cache.get(record.launch)
+        if (deadline := self.queue_deadline) and now <= deadline:
+            # No agent runs, so the workspace has nothing new.
+            return record
         if cached and self._next_state(record, read_status(self.cluster, record, self._reports, cached), now) == record:
             return record
         job_status = read_status(self.cluster, record, self._reports)
@@ -281,14 +291,15 @@ class JobController:
 
     def _clean_up(self, record: JobRecord, launch: str) -> None:
         """Delete a finished launch and its leftovers. No fault here may change the stored verdict."""
-        try:
+        backend = self.cluster.backend
+        if record.result and backend.timing.deletion:
+            cleanup.delete_launch_later(backend, launch)
+        else:
             # A launch that did not stop is kept, so that the next try does not start a second one.
-            if not record.failure or self.cluster.backend.describe(launch).gone:
-                self.cluster.backend.delete(launch)
-        except (Unavailable, OSError) as error:
-            log.warning("%s could not be cleared away from the cluster: %s", launch, error)
-        with contextlib.suppress(Unavailable, OSError):
-            if record.phase == Phase.ENDED:
+            cleanup.delete_launch(backend, launch, only_if_gone=record.failure is not None)
+        if record.phase == Phase.ENDED:
+            ended_index.add(self.cluster.workspace, record)
+            with contextlib.suppress(Unavailable, OSError):
                 results.tidy(self.cluster, record)
 
 

@@ -15,7 +15,7 @@ from airflow_tfsub.storage.clock import store_time
 from airflow_tfsub.storage.records import read_versioned
 
 SHORTEST_SECONDS = 30.0
-# A sweep waits at most this long for a lease to expire. A longer one, as a rescheduled sensor's, counts as held.
+# A sweep waits at most this long for a lease to expire. A longer one, as a queued job's, counts as held.
 LONGEST_WAIT_SECONDS = 150.0
 
 
@@ -26,15 +26,15 @@ class Lease:
         self._cluster, self._store = cluster, cluster.workspace.store
         self._folder = join(cluster.workspace.jobs, job)
         self._uri = join(self._folder, "lease.json")
-        self._renew_at = 0.0
+        self._renew_at = self._seconds = 0.0
 
     def renew(self, interval: float) -> None:
         """Renew the lease if that is due. The caller returns after `interval` seconds, or the idle interval."""
         seconds = max(SHORTEST_SECONDS, 4 * max(interval, self._cluster.backend.timing.max_idle_interval))
-        if time.monotonic() >= self._renew_at:
+        if time.monotonic() >= self._renew_at or seconds != self._seconds:
             with contextlib.suppress(OSError):
                 self._store.write_json(self._uri, {"format_version": 1, "seconds": seconds, "renewal": random_id()})
-                self._renew_at = time.monotonic() + seconds / 3
+                self._renew_at, self._seconds = time.monotonic() + seconds / 3, seconds
 
     def is_held(self, margin: float = 0) -> bool:
         """Tell whether somebody waits for the job. This waits until the lease is renewed, or `margin` past its end."""

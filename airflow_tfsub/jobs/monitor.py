@@ -20,7 +20,20 @@ from airflow_tfsub.remote.protocol.tokens import THROUGH_AIRFLOW
 
 # A quiet job's poll interval, as a fraction of the time for which it has been quiet.
 IDLE_FRACTION = 0.2
+# Between two polls of a queued job. Its cluster reports any change sooner.
+QUEUED_SECONDS = 120.0
 _ACTIVE = (Phase.QUEUED, Phase.STARTING, Phase.RUNNING)
+
+
+class _Output:
+    """Logs lines, and knows when the job was last heard of."""
+
+    def __init__(self, emit: Callable[[str], None]) -> None:
+        self._emit, self.active_at = emit, time.monotonic()
+
+    def __call__(self, line: str) -> None:
+        self.active_at = time.monotonic()
+        self._emit(line)
 
 
 class JobMonitor:
@@ -37,7 +50,7 @@ class JobMonitor:
         skip_final_output: bool = False,
         interval: float | None = None,
     ) -> None:
-        self._job, self._output, self._skip_final_output = job, emit, skip_final_output
+        self._job, self._emit, self._skip_final_output = job, _Output(emit), skip_final_output
         self._lease, self._interval = Lease(job.cluster, job.name), interval or job.cluster.poll_interval
         workspace = job.cluster.workspace
         self._relay = LogRelay(workspace.store, emit, join(workspace.jobs, job.name, "log_position.json"))
@@ -46,21 +59,23 @@ class JobMonitor:
         self._announced_reason: str | None = None
         self._announced_tensorboard = 0  # the last attempt whose TensorBoard was logged
         self.links: dict[str, str] = {}
-        self._active_at, self._relay_at = time.monotonic(), 0.0
+        self._relay_at = 0.0
 
     @property
     def idle_interval(self) -> float:
         """The seconds for which a quiet job needs no poll, unless its change token changes."""
         if self._announced[1] not in _ACTIVE:
             return 0
-        quiet_for = time.monotonic() - self._active_at
+        if deadline := self._job.queue_deadline:
+            return min(QUEUED_SECONDS, deadline - time.time())
+        quiet_for = time.monotonic() - self._emit.active_at
         return min(self._job.cluster.backend.timing.max_idle_interval, IDLE_FRACTION * quiet_for)
 
     def poll(self) -> dict[str, Any] | None:
         """Return the job's result, or None while it runs. Raise the error of a job that has failed."""
         record = self._job.reconcile()
         if record.phase != Phase.ENDED:
-            self._lease.renew(self._interval)
+            self._lease.renew(max(self._interval, QUEUED_SECONDS if self._job.queue_deadline else 0))
         if self._skip_final_output and record.phase == Phase.ENDED:
             self._relay.save_position()
         else:
@@ -85,9 +100,12 @@ class JobMonitor:
             self._relay_at = 0
         self._announce(record)
         self._announce_tensorboard(record)
+        if self._job.queue_deadline and self._relay_at:
+            # It has written nothing since it was found queued.
+            return
         if time.monotonic() >= self._relay_at:
             if self._relay.pump(folders, record.phase == Phase.ENDED, record):
-                self._active_at = time.monotonic()
+                self._emit.active_at = time.monotonic()
             self._relay_at = time.monotonic() + self.idle_interval
         if record.phase not in (Phase.SUBMITTING, Phase.ENDED):
             self._job.relay_pod_logs(record, to_the_end=False)
@@ -96,10 +114,6 @@ class JobMonitor:
         if record.result:
             for line in describe_usage(record.work.spec, record.result.get("usage", {})):
                 self._emit(line)
-
-    def _emit(self, line: str) -> None:
-        self._active_at = time.monotonic()
-        self._output(line)
 
     def _announce_tensorboard(self, record: JobRecord) -> None:
         tensorboard = TensorBoardLaunch.of(self._job.cluster, record)

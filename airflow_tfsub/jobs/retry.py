@@ -52,6 +52,14 @@ class RetryWindow:
         return result
 
 
+def with_retries(action: Callable[[], T], emit: Callable[[str], None], pause: Callable[[], None]) -> T:
+    """Call `action`, which must be safe to repeat, and retry it while the cluster or its storage does not answer."""
+    retry_window = RetryWindow(starting=True)
+    while (results := retry_window.call(lambda: [action()], emit)) is None:
+        pause()
+    return results[0]
+
+
 def _refusal(error: BaseException) -> StorageRefused | None:
     cause = error if isinstance(error, OSError) else error.__cause__
     how = _REFUSALS.get(cause.errno or 0) if isinstance(cause, OSError) else None

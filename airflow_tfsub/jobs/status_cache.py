@@ -3,7 +3,7 @@
 import time
 
 from airflow_tfsub.backends.base import Backend
-from airflow_tfsub.backends.status import LaunchStatus
+from airflow_tfsub.backends.status import LaunchStatus, State
 
 # The cluster is asked this often even so.
 MAX_AGE_SECONDS = 600.0
@@ -23,6 +23,11 @@ class StatusCache:
     def has_changed(self) -> bool:
         """Whether the launch has changed since the last poll. This never blocks."""
         return self._backend.changes.change_token(self._launch) != self._token
+
+    @property
+    def is_queued(self) -> bool:
+        """Whether the launch was queued at the last poll, and its change token will show when that ends."""
+        return self._token is not None and self._status is not None and self._status.state == State.QUEUED
 
     def get(self, launch: str) -> LaunchStatus | None:
         """Return the last status if it is still valid. Each poll starts here, so that no later change is missed."""

@@ -3,10 +3,11 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from airflow_tfsub.bundle.bundle_store import hash_of, reuse_mark
+from airflow_tfsub.bundle.bundle_store import hash_of, parts_of, reuse_mark
 from airflow_tfsub.jobs.record import JobRecord, Phase
 from airflow_tfsub.models.repository import Repository
 from airflow_tfsub.remote.fs.store import join
+from airflow_tfsub.remote.protocol import code_parts
 from airflow_tfsub.serving.record import all_records
 from airflow_tfsub.storage.workspace import Workspace
 
@@ -22,11 +23,12 @@ def expired(workspace: Workspace, jobs: Iterable[JobRecord], before: float) -> I
             used.update(_HASH.findall(record.model_dump_json()))
         elif record.failure and store.stat(snapshots):
             yield snapshots
-    for entry in store.entries(workspace.bundles):
-        name, uri = hash_of(entry.name), join(workspace.bundles, entry.name)
-        is_old = not entry.is_folder and _HASH.fullmatch(name) and 0 < entry.modified < before
-        if is_old and name not in used and not _is_reused(workspace, uri, before):
-            yield uri
+    old_bundles = _unused(workspace, workspace.bundles, used, before)
+    kept = {join(workspace.bundles, entry.name) for entry in store.entries(workspace.bundles)}.difference(old_bundles)
+    used.update(hash_of(part) for uri in kept for part in parts_of(store, uri))
+    # A list goes before its parts, so that none that is there lacks one.
+    yield from old_bundles
+    yield from _unused(workspace, join(workspace.bundles, code_parts.FOLDER), used, before)
     for task in workspace.folders(workspace.conversions):
         if 0 < max((file.modified for file in store.walk(join(workspace.conversions, task))), default=0) < before:
             yield join(workspace.conversions, task)
@@ -37,6 +39,13 @@ def discard(workspace: Workspace, uri: str, before: float) -> None:
     if not _is_reused(workspace, uri, before):
         workspace.store.delete(uri)
         workspace.store.delete(reuse_mark(uri))
+
+
+def _unused(workspace: Workspace, folder: str, used: set[str], before: float) -> list[str]:
+    """Return a folder's bundles that were last stored or reused before that time, and whose hash is not in `used`."""
+    old = (entry for entry in workspace.store.entries(folder) if not entry.is_folder and 0 < entry.modified < before)
+    names = (entry.name for entry in old if _HASH.fullmatch(hash_of(entry.name)) and hash_of(entry.name) not in used)
+    return [uri for name in names if not _is_reused(workspace, uri := join(folder, name), before)]
 
 
 def _is_reused(workspace: Workspace, uri: str, before: float) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
 from airflow_tfsub.backends import secret_values
 from airflow_tfsub.backends.cluster import ClusterContext
+from airflow_tfsub.jobs import ended_index
 from airflow_tfsub.jobs.identity import TaskKey
 from airflow_tfsub.jobs.record import JobRecord, Phase
 from airflow_tfsub.models.repository import Repository
@@ -42,6 +43,7 @@ def delete_job(cluster: ClusterContext, record: JobRecord) -> None:
         cluster.workspace.private_store.delete(private)
     for folder in others:
         cluster.workspace.stores.store(folder, "shared_paths").delete(folder)
+    cluster.workspace.store.delete(ended_index.entry_of(cluster.workspace, record))
     delete_record_last(cluster.workspace.store, job_folder)
 
 

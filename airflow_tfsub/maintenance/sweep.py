@@ -12,6 +12,7 @@ from rich.filesize import decimal
 from airflow_tfsub.backends import secret_values
 from airflow_tfsub.backends.cluster import ClusterContext
 from airflow_tfsub.errors import JobInterrupted, TfsubError, Unavailable
+from airflow_tfsub.jobs import ended_index
 from airflow_tfsub.jobs.admin import end
 from airflow_tfsub.jobs.controller import JobController
 from airflow_tfsub.jobs.identity import TaskKey
@@ -103,6 +104,8 @@ def sweep(
         emit(f"{each.kind} {each.name}: {each.why}{f' ({decimal(each.size)})' if each.size else ''}")
     if space := sum(each.size for each in findings):
         emit(f"Together they take {decimal(space)}.")
+    if spec.delete:
+        ended_index.complete(workspace, records.values())
     not_removed = [each.name for each in findings if spec.delete and not _try_to_remove(each)]
     if not_removed:
         raise Unavailable(

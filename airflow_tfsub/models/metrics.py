@@ -28,7 +28,7 @@ def read_metrics(store: ReadableStore, log_dir: str) -> Metrics:
 def logged_metrics(store: ReadableStore, log_dir: str, files: list[Entry]) -> Metrics:
     """Return the last value of each scalar in TensorBoard's events."""
     latest: dict[str, Scalar] = {}
-    for scalar in scalars(store, log_dir, files):
+    for scalar in scalars(store, log_dir, files, only_last=True):
         if scalar.name not in latest or scalar.time >= latest[scalar.name].time:
             latest[scalar.name] = scalar
     return {name: shortest_decimal(each.value) if math.isfinite(each.value) else None for name, each in latest.items()}

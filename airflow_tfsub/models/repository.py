@@ -1,7 +1,7 @@
 """Versions of models, in the layout that TensorFlow Serving reads: `<name>/<version>/`."""
 
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Container
 from datetime import datetime
 from typing import Any
 
@@ -73,10 +73,15 @@ class Repository:
     def rejected_uri(self, manifest: ModelManifest) -> str:
         return join(self._workspace.models, manifest.name, REJECTED, manifest.export_id)
 
-    def versions(self, name: str) -> list[int]:
+    def versions(self, name: str, highest: int | None = None, including: Container[int] = ()) -> list[int]:
+        """Return a model's versions in order: all, or that many of the `highest` together with those in `including`."""
         folders = self._workspace.folders(join(self._workspace.models, name))
-        numbers = sorted(int(folder) for folder in folders if folder.isascii() and folder.isdecimal())
-        return [number for number in numbers if self._is_whole(self.uri(name, number))]
+        found: list[int] = []
+        for number in sorted((int(each) for each in folders if each.isascii() and each.isdecimal()), reverse=True):
+            is_wanted = highest is None or len(found) < highest or number in including
+            if is_wanted and self._is_whole(self.uri(name, number)):
+                found.append(number)
+        return found[::-1]
 
     def by_age(self, name: str) -> list[int]:
         """Return the versions, oldest first. A run that finishes late gets a high number, and is old all the same."""

@@ -104,14 +104,14 @@ class TfsubOperator(BaseOperator):
 
     def with_retries(self, begin: Callable[[], T]) -> T:
         """Call `begin`, which must be safe to repeat, and retry it while the cluster or its storage does not answer."""
-        from airflow_tfsub.jobs.retry import RetryWindow
+        from airflow_tfsub.jobs.retry import with_retries
 
-        retry_window = RetryWindow(starting=True)
-        while (result := retry_window.call(begin, self.emit)) is None:
+        def pause() -> None:
             self._sleep(RETRY_SECONDS)
             if self._killed:
                 raise JobInterrupted(STOPPED)
-        return result
+
+        return with_retries(begin, self.emit, pause)
 
     def _sleep(self, seconds: float) -> None:
         """Sleep, but no longer than until the task is killed."""

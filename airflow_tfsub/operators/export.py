@@ -100,11 +100,15 @@ class ModelExportOperator(ModelJobOperator):
 
         began, folder = time.time(), self.dag_folder or "."
         with airflow_errors():
-            given, cluster = self.arguments(), self.cluster()
+            given, cluster = self.arguments(), self.with_retries(self.cluster)
             cluster.workspace.require("conn_id", "the model repository needs")
-            source = self.model_source(cluster)
-            wants_saved_model = str(given["format"] or SAVED_MODEL) == SAVED_MODEL
-            if given["command"] is None and not (wants_saved_model and conversion.is_keras(source.store, source.uri)):
+            source = self.with_retries(lambda: self.model_source(cluster))
+
+            def needs_conversion() -> bool:
+                wants_saved_model = str(given["format"] or SAVED_MODEL) == SAVED_MODEL
+                return wants_saved_model and conversion.is_keras(source.store, source.uri)
+
+            if given["command"] is None and not self.with_retries(needs_conversion):
                 return self._publish(context, cluster, self.model, source.stores)
             if "evaluation" in source.trained:
                 raise SpecError("command: the evaluation has scored this model as it is. Give that task the command.")
@@ -122,21 +126,28 @@ class ModelExportOperator(ModelJobOperator):
     def _publish_converted(self, context: Context, job: dict[str, Any]) -> dict[str, Any]:
         from airflow_tfsub.release.conversion import converted
 
-        cluster = self.cluster()
-        self.delete_model_copy(context, cluster)
-        return self._publish(context, cluster, converted(self.model_source(cluster), job), None)
+        cluster = self.with_retries(self.cluster)
+        self.with_retries(lambda: self.delete_model_copy(context, cluster))
+        return self._publish(
+            context, cluster, self.with_retries(lambda: converted(self.model_source(cluster), job)), None
+        )
 
     def _publish(self, context: Context, cluster: ClusterContext, model: Any, stores: Stores | None) -> dict[str, Any]:
         from airflow_tfsub.release.export import export_model
 
         given = self.split_arguments(self.arguments())[0]
-        given, run = given | {"model": model}, dataclasses.asdict(self.origin(context, cluster))
+        given, run = (
+            given | {"model": model},
+            dataclasses.asdict(self.with_retries(lambda: self.origin(context, cluster))),
+        )
         folder, date = self.dag_folder or ".", data_date(context["dag_run"])
         push_xcom_to_database(context["ti"], xcoms.MODELS_KEY, self.conn_id)
         tracker = self.tracker(cluster)
         mlflow = tracker.choose(self.model.get("mlflow") if isinstance(self.model, Mapping) else None)
         try:
-            result = export_model(cluster, given, folder, run, date, stores, self.emit, mlflow)
+            result = self.with_retries(
+                lambda: export_model(cluster, given, folder, run, date, stores, self.emit, mlflow)
+            )
         except ModelRejected as error:
             context["ti"].xcom_push(xcoms.REJECTION_KEY, error.details)
             if ExportSpec.parse(given).on_reject == "skip":

@@ -49,9 +49,9 @@ class ModelRollbackOperator(WaitingOperator):
         with airflow_errors():
             spec = ServiceChoice.parse(self.arguments())
             self.follow_connection(self.name)
-            service = ServiceController(self.cluster(), spec.name)
-            requester = self.origin(context, service.cluster).prefix
+            service = ServiceController(self.with_retries(self.cluster), spec.name)
+            requester = self.with_retries(lambda: self.origin(context, service.cluster)).prefix
             undo = self.name.get("version") if isinstance(self.name, dict) else None
-            rollout = roll_back(service, spec.version, requester, spec.startup_timeout, undo)
+            rollout = self.with_retries(lambda: roll_back(service, spec.version, requester, spec.startup_timeout, undo))
             self.log.info("Taking service %s back to version %s", spec.name, rollout.version)
             return self.wait_for(waiter_of(self.conn_id, spec.name, rollout), context, began)

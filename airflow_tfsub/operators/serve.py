@@ -74,8 +74,10 @@ class ModelServeOperator(ServiceOperator):
         began, folder = time.time(), self.dag_folder or "."
         with airflow_errors():
             spec = ServiceSpec.parse(self.arguments())
-            service = ServiceController(self.cluster(), spec.name or spec.model.name)
-            requester = self.origin(context, service.cluster).prefix
-            rollout = serve(service, spec, folder, requester, secrets_in([spec]), connection_token(spec))
+            service = ServiceController(self.with_retries(self.cluster), spec.name or spec.model.name)
+            requester = self.with_retries(lambda: self.origin(context, service.cluster)).prefix
+            rollout = self.with_retries(
+                lambda: serve(service, spec, folder, requester, secrets_in([spec]), connection_token(spec))
+            )
             self.log.info("Bringing service %s to version %s of %s", service.name, rollout.version, spec.model.name)
             return self.wait_for(waiter_of(self.conn_id, service.name, rollout, self.wait), context, began)

@@ -32,7 +32,8 @@ class ServiceStopOperator(TfsubOperator):
         with airflow_errors():
             name = ServiceChoice.parse(self.arguments()).name
             self.follow_connection(self.name)
-            ServiceController(cluster := self.cluster(), name).stop()
+            cluster = self.with_retries(self.cluster)
+            self.with_retries(ServiceController(cluster, name).stop)
         self.tracker(cluster).log_service(name)
         self.log.info("Service %s is stopped.", name)
         return {"name": name}

@@ -40,6 +40,8 @@ class TensorBoardOperator(ServiceOperator):
         began, folder = time.time(), self.dag_folder or "."
         with airflow_errors():
             spec = TensorBoardSpec.parse(self.arguments())
-            service, token = ServiceController(self.cluster(), spec.name), connection_token(spec)
-            rollout = add_tensorboard_runs(service, spec, folder, secrets_in([spec]), token, self.dag_id)
+            service, token = ServiceController(self.with_retries(self.cluster), spec.name), connection_token(spec)
+            rollout = self.with_retries(
+                lambda: add_tensorboard_runs(service, spec, folder, secrets_in([spec]), token, self.dag_id)
+            )
             return self.wait_for(waiter_of(self.conn_id, spec.name, rollout, self.wait), context, began)

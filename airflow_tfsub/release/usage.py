@@ -37,7 +37,7 @@ class Usage:
         uses = (self.served, self.coming, self.previous, self.stopped)
         return type(self)(*({service: each[service]} if service in each else {} for each in uses))
 
-    def __contains__(self, version: int) -> bool:
+    def __contains__(self, version: object) -> bool:
         return any(version in each.values() for each in (self.served, self.coming, self.previous, self.stopped))
 
 
@@ -66,8 +66,11 @@ def retain(workspace: Workspace, manifest: ModelManifest, keep: int) -> list[int
     return removed
 
 
-def catalogue(workspace: Workspace, name: str) -> list[dict[str, Any]]:
-    """List a model's versions and then its rejected candidates, each newest first."""
+def catalogue(workspace: Workspace, name: str, newest: int | None = None) -> list[dict[str, Any]]:
+    """List a model's versions and then its rejected candidates, each newest first.
+
+    With `newest`, only that many of each are listed, and the versions that a service uses.
+    """
     repository, usage = Repository(workspace), Usage.of(workspace, name)
 
     def row(version: int | None, uri: str, manifest: ModelManifest | None) -> dict[str, Any]:
@@ -79,5 +82,6 @@ def catalogue(workspace: Workspace, name: str) -> list[dict[str, Any]]:
         basics = {"name": name, "version": version, "uri": uri, "require": require}
         return {**basics, **services, **{key: facts.get(key) for key in keys}}
 
-    rows = [row(n, repository.uri(name, n), repository.manifest(name, n)) for n in reversed(repository.versions(name))]
-    return rows + [row(None, repository.rejected_uri(each), each) for each in reversed(repository.rejected(name))]
+    versions, rejected = repository.versions(name, newest, usage)[::-1], repository.rejected(name)[::-1][:newest]
+    rows = [row(number, repository.uri(name, number), repository.manifest(name, number)) for number in versions]
+    return rows + [row(None, repository.rejected_uri(each), each) for each in rejected]

@@ -139,7 +139,7 @@ class Revisions(Generic[R]):
         self.last_seen: R | None = None
 
     def load(self) -> R | None:
-        if self.last_seen and not self._store.stat(self._file(self.last_seen.revision + 1)):
+        if self.last_seen and not self._store.is_file(self._file(self.last_seen.revision + 1)):
             return self.last_seen
         names = [entry.name for entry in self._store.entries(self._uri) if entry.name.endswith(".json")]
         if names:

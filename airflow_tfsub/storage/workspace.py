@@ -22,6 +22,7 @@ class Workspace:
         self.private_store = stores.store(private_root, "workspace") if private_root else self.store
         self.bundles = join(uri, "bundles")
         self.jobs = join(uri, "jobs")
+        self.ended_jobs = join(uri, "ended_jobs")
         self.conversions = join(uri, "conversions")
         self.queries = join(uri, "queries")
         self.models = join(uri, "models")

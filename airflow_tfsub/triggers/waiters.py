@@ -53,14 +53,16 @@ class Waiter(ABC):
     def __post_init__(self) -> None:
         self._retry_window = RetryWindow()
         self._cluster: ClusterContext | None = None
-        self._shared_clients = False
+        self._shared_since: float | None = None
         self._stored: dict[str, Any] = {}  # with any keys that a later release has added
 
     @property
     def cluster(self) -> ClusterContext:
         # Not a cached_property: until Python 3.12, all objects of a class would wait for one lock.
         try:
-            self._cluster = self._cluster or (shared_cluster_for if self._shared_clients else cluster_for)(self.conn_id)
+            if not self._cluster and self._shared_since is not None:
+                self._cluster = shared_cluster_for(self.conn_id, self._shared_since)
+            self._cluster = self._cluster or cluster_for(self.conn_id)
         except ConnectionNotFound as error:
             # A task that has been deferred found the connection before, so this is an outage to retry.
             raise Unavailable(str(error)) if self.not_before else error from None
@@ -112,11 +114,12 @@ class Waiter(ABC):
         return {**self._stored, "format_version": FORMAT_VERSION, "kind": kind, **dataclasses.asdict(self)}
 
     @staticmethod
-    def from_json(data: dict[str, Any], shared_clients: bool = False) -> Waiter:
+    def from_json(data: dict[str, Any], shared_since: float | None = None) -> Waiter:
+        """Restore a waiter. A trigger's shares its clients, and `shared_since` is as for `shared_cluster_for`."""
         if data["format_version"] > FORMAT_VERSION or data["kind"] not in _KINDS:
             raise FormatError("This task was deferred by a newer airflow-tfsub. Upgrade it on every Airflow machine.")
         waiter = from_fields(_KINDS[data["kind"]], copy.deepcopy(data))
-        waiter._shared_clients, waiter._stored = shared_clients, data
+        waiter._shared_since, waiter._stored = shared_since, data
         return waiter
 
 
@@ -166,7 +169,8 @@ class JobWaiter(Waiter):
                 emit(f"Job {self.job} is submitted.")
                 return {"job": self.job, "conn_id": self.conn_id}
         # A triggerer may close a trigger's log before its last lines are in it, so the resumed task relays those.
-        self._monitor = self._monitor or JobMonitor(self._job, emit, self._shared_clients, self.interval)
+        in_triggerer = self._shared_since is not None
+        self._monitor = self._monitor or JobMonitor(self._job, emit, in_triggerer, self.interval)
         try:
             result = self._monitor.poll()
         finally:

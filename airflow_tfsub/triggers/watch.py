@@ -5,9 +5,8 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
-import gc
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import conf
@@ -18,6 +17,8 @@ from airflow_tfsub.integrations.airflow_internals import get_task_state
 from airflow_tfsub.integrations.masking import masked
 from airflow_tfsub.remote.fs.retry import wait_until
 from airflow_tfsub.triggers.executor import PollExecutor
+from airflow_tfsub.triggers.freezing import counted_trigger, freeze_once
+from airflow_tfsub.triggers.sleepers import Sleepers
 
 if TYPE_CHECKING:
     from airflow_tfsub.triggers.waiters import Waiter
@@ -40,18 +41,19 @@ class WatchTrigger(BaseTrigger):
         super().__init__()  # type: ignore[no-untyped-call]
         self.watch = watch
         self._opened: Waiter | None = None
+        self._created_at = time.monotonic()
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
         return "airflow_tfsub.triggers.watch.WatchTrigger", {"watch": self.watch}
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
-        began = time.time()
-        _freeze_once("Airflow's modules")
-        while not isinstance(
-            outcome := await PollExecutor.for_current_loop().run(self.watch["conn_id"], self._poll), dict
-        ):
-            _freeze_once("those that the first poll has imported")
-            await self._sleep(*outcome)
+        began, executor = time.time(), PollExecutor.for_current_loop()
+        freeze_once("Airflow's modules")
+        with counted_trigger() as load:
+            while not isinstance(outcome := await executor.run(self.watch["conn_id"], self._poll), dict):
+                # The first poll has imported our modules, and has made this trigger's objects.
+                freeze_once(load)
+                await self._sleep(*outcome)
         if self.watch.get("not_before"):
             # Timed from here, since on a busy machine the deferral itself takes seconds.
             await asyncio.sleep(began + resume_delay() - time.time())
@@ -63,22 +65,22 @@ class WatchTrigger(BaseTrigger):
 
     async def _sleep(self, shortest: float, longest: float) -> None:
         """Sleep for `longest` seconds, or only `shortest` if the cluster reports a change."""
-        began = time.monotonic()
-        while (left := began + longest - time.monotonic()) > 0:
-            await asyncio.sleep(min(left, SHORTEST_INTERVAL))
-            if self._open().has_changed and time.monotonic() - began >= shortest:
-                return
+        waiter = self._open()
+        await asyncio.sleep(min(shortest, longest))
+        await Sleepers.for_current_loop().sleep(longest - shortest, until=lambda: waiter.has_changed)
 
     def _open(self) -> Waiter:
         # Imported here, off the event loop.
         if not self._opened:
             from airflow_tfsub.triggers.waiters import Waiter
 
-            self._opened = Waiter.from_json(self.watch, shared_clients=True)
+            self._opened = Waiter.from_json(self.watch, shared_since=self._created_at)
         return self._opened
 
-    def _emit(self, line: str) -> None:
-        self.log.info("%s", line)
+    @property
+    def _emit(self) -> Callable[[str], None]:
+        # Not a bound method, which the waiter would keep. A reference cycle is never freed once it is frozen.
+        return functools.partial(self.log.info, "%s")
 
     def _poll(self) -> dict[str, Any] | tuple[float, float]:
         """Poll once. Return the event's content, or the least and the most seconds until the next poll."""
@@ -123,9 +125,3 @@ class WatchTrigger(BaseTrigger):
             return get_task_state(task.dag_id, task.run_id, task.task_id, index) == "deferred"
         except Exception as error:
             raise Unavailable(f"Airflow did not say whether the task is still deferred: {error}") from None
-
-
-@functools.cache
-def _freeze_once(what: str) -> None:
-    """Exempt existing objects from garbage collection, whose full pass would block the event loop for 0.2 s."""
-    gc.freeze()

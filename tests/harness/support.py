@@ -19,6 +19,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from airflow_tfsub.jobs.cleanup import wait_for_deletions
 from airflow_tfsub.jobs.identity import TaskKey, TaskTry
 from airflow_tfsub.jobs.kinds.train import TRAIN
 from airflow_tfsub.jobs.monitor import JobMonitor
@@ -83,6 +84,7 @@ def processes(workspace):
 
 
 def take_down(cluster):
+    wait_for_deletions()
     backend = cluster.backend
     for name in backend.list():
         backend.cancel(name)

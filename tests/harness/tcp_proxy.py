@@ -1,4 +1,4 @@
-"""A TCP proxy on loopback in front of a real server. It counts requests, and can go down, slow or half-open."""
+"""A TCP proxy in front of a real server. It counts requests, and can go down, slow or half-open."""
 
 import collections
 import contextlib
@@ -15,16 +15,20 @@ _REQUEST = re.compile(rb"(?:GET|HEAD|PUT|POST|PATCH|DELETE) \S+(?= HTTP/1)")
 
 
 class TcpProxy:
-    """Its clients speak plain HTTP. With `authority`, it speaks TLS to the server."""
+    """Its clients speak plain HTTP. With `authority`, it speaks TLS to the server.
 
-    def __init__(self, upstream, authority=None):
+    For replicas to reach it, `host` is this machine's address in the test cluster's own network.
+    """
+
+    def __init__(self, upstream, authority=None, host="127.0.0.1"):
         self._upstream = urlsplit(upstream)
         self._tls = authority and ssl.create_default_context(cafile=authority)
-        self._listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
-        self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
+        self._listener = socket.create_server((host, 0), backlog=1024)
+        self.url = f"http://{host}:{self._listener.getsockname()[1]}"
         self.requests = collections.Counter()
         self.trouble = None  # "down", "slow" or "half-open"
         self.troubled = 0  # how many connections have met it
+        self.trouble_from = None  # a pattern for the request with which a trouble begins, and that trouble
         self.lose_reply_to = None  # a pattern for a request's method and path, until it has been met
         self._closed = False
 
@@ -68,6 +72,9 @@ class TcpProxy:
                     return
                 if request := _REQUEST.match(data):
                     loses = self._note(request[0].decode())
+                if request and self.trouble in ("down", "half-open"):
+                    # It has begun with this request, which does not arrive.
+                    continue
                 server.sendall(data)
             if server.fileno() in ready and (data := _available(server)) is not None:
                 if loses or not data:
@@ -77,6 +84,8 @@ class TcpProxy:
     def _note(self, request):
         """Whether its reply is to be lost."""
         self.requests[request.partition("?")[0]] += 1
+        if (awaited := self.trouble_from) and re.match(awaited[0], request):
+            self.trouble, self.trouble_from = awaited[1], None
         if self.trouble == "slow":
             self.troubled += 1
             time.sleep(SLOW_SECONDS)

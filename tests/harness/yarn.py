@@ -10,6 +10,7 @@ import pytest
 
 from airflow_tfsub.backends.cluster import YARN, open_cluster
 from airflow_tfsub.backends.yarn.manager import as_list
+from airflow_tfsub.jobs.cleanup import wait_for_deletions
 from airflow_tfsub.remote.fs.hdfs.client import AgentHdfs
 from airflow_tfsub.remote.fs.registry import hdfs_path
 from airflow_tfsub.remote.fs.store import join
@@ -88,6 +89,7 @@ class Yarn(contextlib.ExitStack):
     def assert_ended(self, run, final_status):
         """With that status in YARN's history, and with nothing left behind."""
         record = run.job.load()
+        wait_for_deletions()
         assert self.application(run)["finalStatus"] == final_status
         assert self.service(run).status_code == 404
         assert not self.store.stat(f"hdfs:///user/{self.user}/.yarn/services/{record.launch}")

@@ -9,6 +9,12 @@ from pathlib import Path
 
 import pytest
 
+from airflow_tfsub.errors import ReplicaFailed
+from airflow_tfsub.jobs.ended_index import recent_jobs
+from airflow_tfsub.jobs.identity import TaskTry
+from airflow_tfsub.jobs.record import record_of
+from airflow_tfsub.maintenance.sweep import sweep
+from airflow_tfsub.spec.sweep import SweepSpec
 from tests.harness.serving import OWN_COMMAND, ROW, publish, publish_factor, serve
 from tests.harness.support import TOKEN, eventually, processes
 
@@ -108,6 +114,33 @@ def test_a_job_outlives_its_submitter_and_is_found_followed_and_killed(tfsub, jo
         assert following.wait() == 0
     jobs.assert_nothing_runs()
     assert tfsub.listed()[0]["status"] == "failed"
+
+
+def test_jobs_lists_the_newest_and_a_resumed_one_and_reads_no_older_record(tfsub, jobs, cluster, tmp_path):
+    line, workspace = f"test -e {tmp_path}/again; sleep 600", cluster.workspace
+    with pytest.raises(ReplicaFailed):
+        (failed := jobs.start(command=line, run_id="run", this_try=TaskTry("first", 1, 1))).wait()
+    record = failed.job.load()
+    copies = [record.replace(name=f"copy-{number}", created=record.created + number) for number in range(1, 24)]
+    for copy in copies:
+        record_of(workspace, copy.name).save(copy)
+    newest = [copy.name for copy in reversed(copies)][:20]
+    assert [job["name"] for job in tfsub.listed()] == newest
+    sweep(cluster, "none", SweepSpec(delete=True), None, print)
+    (tmp_path / "again").touch()
+    jobs.start(command=line, run_id="run", this_try=TaskTry("second", 2, 1))
+    assert set(recent_jobs(cluster, 20)) == {*newest, record.name}
+    assert [job["name"] for job in tfsub.listed()] == [*newest, record.name]
+    assert len(json.loads(tfsub("jobs", "--all", "--json"))["jobs"]) == 24
+
+
+def test_models_shows_the_newest_versions_and_the_served_one(tfsub, cluster):
+    serve(cluster, publish_factor(cluster, 1), **OWN_COMMAND)
+    for factor in range(2, 24):
+        publish_factor(cluster, factor)
+    shown, every = (list(map(int, re.findall(r"(?m)^m +(\d+)", tfsub("models", *flag)))) for flag in ([], ["--all"]))
+    assert (shown, every) == ([*range(23, 3, -1), 1], list(range(23, 0, -1)))
+    assert ("--all lists every one" in tfsub("models"), len(json.loads(tfsub("models", "--json")))) == (True, 23)
 
 
 def test_kill_does_not_throw_away_a_job_that_has_finished(tfsub, jobs):

@@ -7,19 +7,18 @@ import json
 import logging
 import os
 import re
-import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from airflow_tfsub.backends.base import Backend, as_unavailable
-from airflow_tfsub.backends.interfaces import ChangeFeed
+from airflow_tfsub.backends.interfaces import ChangeFeed, Timing
 from airflow_tfsub.backends.launch import Launch, LaunchHandle
 from airflow_tfsub.backends.status import LaunchStatus, State
 from airflow_tfsub.backends.yarn import buckets, capacity, node_access, placement, service_spec
 from airflow_tfsub.backends.yarn.app_poller import ApplicationPoller
 from airflow_tfsub.backends.yarn.checks import YarnChecks
-from airflow_tfsub.backends.yarn.ending import will_end_by_itself
+from airflow_tfsub.backends.yarn.ending import await_final_status, will_end_by_itself
 from airflow_tfsub.backends.yarn.hdfs_clock import HdfsClock
 from airflow_tfsub.backends.yarn.manager import RECOVERY_SECONDS, Application, ResourceManager
 from airflow_tfsub.backends.yarn.markers import Markers, YarnLaunchDir
@@ -66,6 +65,8 @@ class YarnBackend(Backend):
     """A backend that runs each launch as a YARN service."""
 
     link_title = "YARN application"
+    # Destroying a service before its application master has recorded the verdict would replace that.
+    timing = Timing(deletion=6)
 
     def __init__(self, workspace: Workspace, options: YarnOptions) -> None:
         self._workspace, self._options = workspace, options
@@ -164,14 +165,11 @@ class YarnBackend(Backend):
         with as_unavailable():
             if not folder.store.stat(folder.uri):
                 return
-            application = self._application(name, folder.markers())
-            for _ in range(10):
-                if not application or application.final_status:
-                    break
-                # A kill takes a moment to show.
-                time.sleep(0.5)
-                application = self._manager.application(application.id)
-            else:
+            markers, reader = folder.markers(), self._reader(name)
+            application = self._application(name, markers)
+            if application and not application.final_status:
+                application = await_final_status(self._manager, application, reader, markers)
+            if application and not application.final_status:
                 return
             try:
                 if application and application.master and application.fields["state"] == "FINISHED":

@@ -51,6 +51,10 @@ class YarnStatusReader:
         self.application_id = application.id
         if application.final_status:
             return self._describe_finished(application)
+        replicas = {name: self._status(name, markers) for name in self.replicas}
+        if all(each.state == State.ENDED and each.exit_code == 0 for each in replicas.values()):
+            # Only the application master is left, which takes some seconds more to record the success.
+            return LaunchStatus(State.ENDED, replicas)
         if application.master_runs and not self.service:
             # The application's own status still counts if one of these calls is refused.
             with contextlib.suppress(Unavailable):

@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import os
 import re
+import select
 import signal
 import sys
 from subprocess import DEVNULL, Popen
@@ -140,6 +141,21 @@ def memory_above(limit_mb: float, mapped: bool = False) -> float | None:
         # Forked data loaders share pages, which the quick sum counts once for each.
         used = sum(memory_mb(pid, "smaps_rollup", "Pss_Anon") or resident[pid] for pid in pids)
     return used if used > limit_mb else None
+
+
+class SignalSleeper:
+    """A sleep that ends as soon as a signal arrives or a child exits. Make it in the main thread."""
+
+    def __init__(self) -> None:
+        self._signals, written_by_python = os.pipe()
+        os.set_blocking(written_by_python, False)
+        signal.set_wakeup_fd(written_by_python, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.siginterrupt(signal.SIGCHLD, False)
+
+    def sleep(self, seconds: float) -> None:
+        if select.select([self._signals], [], [], seconds)[0]:
+            os.read(self._signals, 4096)
 
 
 class Subprocess:

@@ -15,6 +15,8 @@ from typing import Callable, NamedTuple
 from airflow_tfsub.remote.agent.node import Node
 from airflow_tfsub.remote.fs.archives import unpack
 from airflow_tfsub.remote.fs.local import FileStore
+from airflow_tfsub.remote.fs.store import in_parallel
+from airflow_tfsub.remote.protocol import code_parts
 from airflow_tfsub.remote.protocol.errors import AgentError
 from airflow_tfsub.remote.protocol.plan import Plan
 
@@ -61,7 +63,7 @@ def prepare(plan: Plan, node: Node, work: str) -> Runtime:
     shutil.rmtree(cwd, ignore_errors=True)
     os.makedirs(cwd)
     for bundle in filter(None, [plan.code, *plan.files]):
-        extract(bundle, cwd)
+        in_parallel(lambda archive: extract(archive, cwd), _archives_of(node, bundle, work))
     for destination, uri in node.mounted.items():
         if uri.endswith(".zip"):
             extract(uri, destination)
@@ -85,6 +87,13 @@ def fetch(node: Node, uri: str, work: str) -> str:
         path = os.path.join(work, uri.rpartition("/")[2])
         node.store(uri).download(uri, path)
     return path
+
+
+def _archives_of(node: Node, bundle: str, work: str) -> list[str]:
+    """Return the archives that a bundle lists, or else the bundle itself."""
+    if not bundle.endswith(code_parts.LIST_SUFFIX):
+        return [bundle]
+    return code_parts.decode_list(bundle, FileStore().read(fetch(node, bundle, work)))
 
 
 def _cached(cache: str, key: str, build: Callable[[str], None]) -> str:

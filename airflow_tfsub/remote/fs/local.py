@@ -7,11 +7,12 @@ import errno
 import os
 import shutil
 import stat
-from typing import Callable, Iterator
+from typing import Callable, Iterable, Iterator
 
 from airflow_tfsub.remote.fs.registry import local_path
-from airflow_tfsub.remote.fs.store import Entry, Permissions, Store, join, random_id
+from airflow_tfsub.remote.fs.store import Entry, Permissions, Store, in_parallel, random_id
 
+_SMALL_BYTES = 1 << 16
 _ACLS = ("system.posix_acl_access", "system.posix_acl_default")
 
 
@@ -43,11 +44,15 @@ class FileStore(Store):
         return Entry(os.path.basename(path.rstrip("/")), stat.S_ISDIR(status.st_mode), status.st_size, status.st_mtime)
 
     def entries(self, uri: str) -> list[Entry]:
-        try:
-            names = sorted(os.listdir(self.local_path(uri)))
-        except (FileNotFoundError, NotADirectoryError):
-            return []
-        return [entry for entry in (self.stat(join(uri, name)) for name in names) if entry]
+        found = []
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError), os.scandir(self.local_path(uri)) as listing:
+            for each in listing:
+                try:
+                    status = each.stat()
+                except (FileNotFoundError, NotADirectoryError):
+                    continue
+                found.append(Entry(each.name, stat.S_ISDIR(status.st_mode), status.st_size, status.st_mtime))
+        return sorted(found)
 
     def read(self, uri: str, offset: int = 0, size: int = -1) -> bytes:
         with open(self.local_path(uri), "rb") as file:
@@ -71,6 +76,27 @@ class FileStore(Store):
 
     def download(self, uri: str, path: str) -> None:
         self.upload(self.local_path(uri), path)
+
+    def download_tree(self, uri: str, path: str, files: Iterable[Entry] | None = None) -> None:
+        """Download a folder. Small files go in one batch for each folder, without the cost of a draft for each."""
+        root, large = self.local_path(uri), []
+        small: dict[str, list[str]] = {}
+        for file in self.walk(uri) if files is None else files:
+            if file.size > _SMALL_BYTES:
+                large.append(file)
+            else:
+                small.setdefault(file.name.rpartition("/")[0], []).append(file.name)
+
+        def copy_folder(folder: str) -> None:
+            os.makedirs(os.path.join(path, folder), exist_ok=True)
+            for name in small[folder]:
+                try:
+                    _copy_to_new_file(f"{root}/{name}", f"{path}/{name}")
+                except FileExistsError:
+                    self.download(f"{root}/{name}", f"{path}/{name}")
+
+        in_parallel(copy_folder, small)
+        super().download_tree(uri, path, large)
 
     def make_folder(self, uri: str) -> None:
         os.makedirs(self.local_path(uri), exist_ok=True)
@@ -134,6 +160,11 @@ class FileStore(Store):
             except FileExistsError:
                 return False
         return True
+
+
+def _copy_to_new_file(source: str, target: str) -> None:
+    with open(source, "rb", buffering=0) as original, open(target, "xb") as copy:
+        copy.write(original.readall())
 
 
 def _write_and_sync(path: str, data: bytes, private: bool) -> None:

@@ -72,6 +72,9 @@ class ObjectStore(RemoteStore):
         holds_any = any(self._list(f"{uri}/", deep=True, page_size=1))
         return Entry(uri.rpartition("/")[2], True, 0, 0) if holds_any else None
 
+    def is_file(self, uri: str) -> bool:
+        return self._head(uri) is not None
+
     def entries(self, uri: str) -> list[Entry]:
         return _as_files(self._list(join(uri, ""), deep=False))
 

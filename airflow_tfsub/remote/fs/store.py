@@ -101,6 +101,11 @@ class ReadableStore(ABC):
     def download(self, uri: str, path: str) -> None:
         """Copy a file to a local path. A missing file raises FileNotFoundError."""
 
+    def is_file(self, uri: str) -> bool:
+        """Tell whether a file is there. On a bucket this takes one request, where `stat` may take two."""
+        entry = self.stat(uri)
+        return entry is not None and not entry.is_folder
+
     def owns_uri(self, uri: str) -> bool:
         """Tell whether a URI of this store's scheme names this very file system, and not another cluster's."""
         return True

@@ -1,6 +1,8 @@
 """In a triggerer, a cluster is asked about a job only when the shared watch or list has news of it."""
 
 import dataclasses
+import gc
+import weakref
 
 import pytest
 
@@ -32,3 +34,16 @@ def test_a_job_at_rest_is_not_asked_about_and_its_end_is_still_seen(cluster, job
     with pytest.raises(errors.JobFailed):
         run.wait()
     assert asked
+
+
+def test_a_triggers_objects_are_freed_without_garbage_collection(cluster, jobs):
+    """A triggerer freezes them."""
+    shared = dataclasses.replace(cluster, backend=cluster.backend.changes.with_shared_clients())
+    run = Run(JobController(shared, jobs.start(command="echo up; sleep 600").job.name)).until("] up")
+    references = [weakref.ref(each) for each in (run.job, run._monitor, shared.backend)]
+    gc.disable()
+    try:
+        del run, shared
+        assert [each() for each in references] == [None] * 3
+    finally:
+        gc.enable()

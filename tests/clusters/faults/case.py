@@ -17,7 +17,7 @@ class Case(contextlib.ExitStack):
     def __init__(self, matrix):
         super().__init__()
         self.matrix, self.airflow, self.name = matrix, matrix.airflow, f"case-{uuid.uuid4().hex[:8]}"
-        self.testbed, self.seen, self.at_most = None, set(), 1
+        self.testbed, self.seen, self.at_most, self.task = None, set(), 1, "train"
 
     def another(self):
         return self.enter_context(Case(self.matrix))
@@ -78,7 +78,7 @@ class Case(contextlib.ExitStack):
 
     @property
     def log(self):
-        return self.run.log("train")
+        return self.run.log(self.task)
 
     def finish(self, exit_code=0):
         (self.folder / "go.draft").write_text(str(exit_code))

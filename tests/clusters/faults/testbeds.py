@@ -14,7 +14,9 @@ from airflow_tfsub.backends.kubernetes.pods import LAUNCH_LABEL
 from airflow_tfsub.remote.fs.registry import hdfs_path
 from airflow_tfsub.spec.settings import Settings
 from tests.harness import kube, yarn
+from tests.harness.hadoop.settings import ADDRESSES
 from tests.harness.kubernetes import stores
+from tests.harness.kubernetes.settings import ADDRESS
 from tests.harness.relay import Relay, gateway
 from tests.harness.support import is_shim, processes, take_down
 from tests.harness.tcp_proxy import TcpProxy
@@ -89,7 +91,7 @@ def _relink(link, target):
 
 
 class Cluster(contextlib.ExitStack):
-    """Airflow reaches its API and its storage through `proxies`, if the case needs those."""
+    """Airflow reaches its API and its storage through `proxies` if the case needs those, and replicas their storage."""
 
     leaving = set
 
@@ -99,11 +101,21 @@ class Cluster(contextlib.ExitStack):
         self.proxies[part] = self.enter_context(TcpProxy(*upstream))
         return self.proxies[part].url
 
+    def replicas_proxy(self, needs, upstream, host):
+        if "replicas' proxy" not in needs:
+            return upstream
+        self.proxies["replicas"] = self.enter_context(TcpProxy(upstream, host=host))
+        return self.proxies["replicas"].url
+
     @contextlib.contextmanager
-    def trouble(self, part, kind):
+    def trouble(self, part, kind, begins_with=None):
+        """With `begins_with`, a pattern, it begins in the middle of that request. The block may wait for that."""
         proxy = self.proxies[part]
-        proxy.trouble = kind
-        yield
+        if begins_with:
+            proxy.trouble_from = (begins_with, kind)
+        else:
+            proxy.trouble = kind
+        yield lambda: proxy.troubled
         proxy.trouble = None
         assert proxy.troubled
 
@@ -142,7 +154,7 @@ class Yarn(Cluster):
             **DECLARED,
             "workspace": self.root,
             "webhdfs": urls[1],
-            "node_webhdfs": self.namenode,
+            "node_webhdfs": self.replicas_proxy(self._needs, self.namenode, ADDRESSES["edge"]),
         }
         return {name: {**given, "host": urls[0], "password": password, "extra": extra}}
 
@@ -184,7 +196,7 @@ class Kubernetes(Cluster):
         s3 = stores.S3["endpoint_url"]
         extra = {"image": own.image, "namespace": own.namespace, "workspace": self.root, "kube_config": config}
         extra |= {"volumes": {str(self.folder): {"hostPath": {"path": str(self.folder)}}}, **DECLARED}
-        extra |= {"s3_conn_id": f"{name}-s3", "pod_s3_endpoint": s3}
+        extra |= {"s3_conn_id": f"{name}-s3", "pod_s3_endpoint": self.replicas_proxy(needs, s3, ADDRESS)}
         others = {
             f"{name}-s3": {"conn_type": "aws", "extra": {**stores.S3, "endpoint_url": self.proxy("storage", needs, s3)}}
         }

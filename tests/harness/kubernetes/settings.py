@@ -140,6 +140,7 @@ def _node_files(state):
             "cgroupDriver": "cgroupfs",
             "failCgroupV1": False,
             "failSwapOn": False,
+            "maxPods": 240,
             # Better values than its own take a right that root may lack.
             "oomScoreAdj": int(Path("/proc/self/oom_score_adj").read_text()),
             "maxOpenFiles": resource.getrlimit(resource.RLIMIT_NOFILE)[1],

@@ -1,6 +1,7 @@
 """Code, requirements and environments. Wheels are made on the spot, so no test needs an index."""
 
 import dataclasses
+import hashlib
 import json
 import os
 import shutil
@@ -59,6 +60,21 @@ def test_a_codes_name_follows_its_content_and_nothing_else(cluster, code):
     assert pack_code(bundle_store, str(code), leave_out=[str(code / "results")]) == first
     (code / "lib" / "words.py").write_text("WORD = 'hellO'")
     assert pack_code(bundle_store, str(code), leave_out=[str(code / "results")]) != first
+
+
+@pytest.mark.parametrize(("count", "size"), [(3, 3 << 20), (90, 100_000)])
+def test_an_edit_in_large_code_stores_little_and_replicas_get_all_of_it(jobs, cluster, tmp_path, count, size):
+    data = {f"data/{number}": os.urandom(size) for number in range(count)}
+    for name, content in data.items():
+        FileStore().write(str(tmp_path / "large" / name), content)
+    stored, hashes = [], set()
+    for word in ("first", "second"):
+        (tmp_path / "large" / "run.sh").write_text(f"echo {word}; cat $(ls -v data/*) | sha256sum")
+        run = jobs.run(code="large", command="sh run.sh")
+        assert run.said("worker-0") == [word, f"{hashlib.sha256(b''.join(data.values())).hexdigest()}  -"]
+        stored.append(sum(file.size for file in FileStore().walk(cluster.workspace.bundles)))
+        hashes.add(run.result["code_hash"])
+    assert (stored[0] > count * size, stored[1] - stored[0] < count * size / 8, len(hashes)) == (True, True, 2)
 
 
 def test_a_bad_archive_is_refused_before_it_is_stored(cluster, tmp_path):

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from airflow_tfsub.backends.interfaces import Timing
+from airflow_tfsub.bundle.bundle_store import parts_of
 from airflow_tfsub.errors import JobInterrupted, ReplicaFailed, Unavailable
 from airflow_tfsub.jobs import lease
 from airflow_tfsub.jobs.identity import TaskTry
@@ -115,6 +116,21 @@ def test_an_old_bundle_that_a_starting_job_takes_up_during_a_sweep_stays(cluster
     os.utime(code, (long_ago, long_ago))
     found = sweep(cluster, "ours", SweepSpec(delete=True), None, lambda _: jobs.prepare(**job))
     assert ([each["name"] for each in found], Path(code).exists(), swept(cluster, None)) == ([code], True, [])
+
+
+def test_the_parts_of_large_code_stay_for_as_long_as_a_list_that_names_them(cluster, jobs, tmp_path):
+    (tmp_path / "large").mkdir()
+    (tmp_path / "large" / "weights").write_bytes(bytes(9 << 20))
+    lists = []
+    for text in ("old", "new"):
+        (tmp_path / "large" / "notes").write_text(text)
+        lists.append(jobs.prepare(command="true", code="large").bundles.code)
+    (old, shared), (new, _) = (parts_of(cluster.workspace.store, each) for each in lists)
+    for file in (lists[0], old, shared, new):
+        os.utime(file, (time.time() - 31 * 86_400,) * 2)
+    assert swept(cluster, None, delete=True) == [lists[0], old]
+    os.remove(shared)
+    assert jobs.run(command="cat notes; wc -c < weights", code="large").said("worker-0") == [f"new{9 << 20}"]
 
 
 def test_a_copy_of_the_database_cancels_no_job_that_somebody_waits_for(cluster, jobs, monkeypatch):

@@ -15,13 +15,15 @@ from airflow_tfsub.remote.agent import runtime, shell
 from airflow_tfsub.remote.agent.base import Agent, IntervalTimer, StopReplica
 from airflow_tfsub.remote.agent.job import libhdfs, rendezvous
 from airflow_tfsub.remote.agent.job.checkpoint_mirror import CheckpointMirror
+from airflow_tfsub.remote.agent.job.early_start import EarlyStart, can_start_early
 from airflow_tfsub.remote.agent.job.loopback_port import hold_loopback_port
+from airflow_tfsub.remote.agent.job.peers import Peers
 from airflow_tfsub.remote.agent.job.snapshot_writer import SURVIVAL_SECONDS, SnapshotWriter
 from airflow_tfsub.remote.agent.job.staging import StagedPaths
 from airflow_tfsub.remote.agent.job.training import TrainingSupport
 from airflow_tfsub.remote.agent.job.usage import UsageMeter
 from airflow_tfsub.remote.agent.node import Node
-from airflow_tfsub.remote.agent.process import Subprocess
+from airflow_tfsub.remote.agent.process import SignalSleeper, Subprocess
 from airflow_tfsub.remote.fs.local import FileStore
 from airflow_tfsub.remote.fs.registry import is_local
 from airflow_tfsub.remote.fs.store import in_parallel, join
@@ -36,7 +38,8 @@ from airflow_tfsub.remote.protocol.timeouts import TIMEOUTS
 DYING_SECONDS = 30.0
 # The pause after a snapshot to a remote store, for a script that saves all the time.
 REMOTE_SNAPSHOT_SECONDS = 10.0
-MANY_AWAITED = 8
+# A signal or the command's exit ends a pause at once.
+RUNNING_PAUSE_SECONDS = 0.25
 _TRACEBACK = b"Traceback (most recent call last)"
 _SAVE_FRAME = re.compile(rb"h5py|/saving/|\.save(_weights|_model)?\(")
 
@@ -48,12 +51,10 @@ class JobAgent(Agent):
         super().__init__(node, plan, role, index)
         self._paths = StagedPaths(node, plan, self.name, self.work)
         self._began = time.monotonic()
-        self._awaited = plan.replicas_of(plan.roles[role].awaits)
-        self._release_at: float | None = None
-        self._give_up_at: float | None = None
+        self._peers = Peers(plan, self.quick_folder, role, index)
+        self._sleeper = SignalSleeper()
         # The leader looks for a traceback in the logs, so they must not lag behind its snapshots.
         self._log_timer = IntervalTimer(0.25 if plan.shared else 1.5)
-        self._peers_timer = IntervalTimer(0.25 if plan.shared else 2)
         self._ended = threading.Event()
         self._copier = threading.Thread(target=self._keep_copying, daemon=True)
         self._snapshots: SnapshotWriter | None = None
@@ -76,48 +77,70 @@ class JobAgent(Agent):
         """Prepare the replica, meet its peers, and run the command to its end."""
         prepared = runtime.prepare(self.plan, self.node, self.work)
         self._paths.prepare()
-        with self._hold_port() as held:
+        with contextlib.ExitStack() as stack:
+            early = self._start_early(prepared)
+            if early:
+                stack.callback(early.abandon)
+            self._paths.stage_in()
+            held = stack.enter_context(self._hold_port())
             self.update_report(stage=report.RENDEZVOUS, port=held.getsockname()[1])
             seconds = report.HEARTBEAT_SECONDS * (1 if self.plan.shared else 3)
             threading.Thread(target=self.send_heartbeats, args=(seconds,), daemon=True).start()
-            addresses = self.node.peers or self._rendezvous()
-            values = {
-                **self._paths.for_script(prepared.cwd),
-                **hyperparameter_values(self.plan.hyperparameters),
-                "job_name": rendezvous.name_of(self.role, self.plan.chief_name),
-                "task_index": str(self.index),
-                "num_workers": str(len(self.plan.trainers)),
-                "ps_hosts": ",".join(addresses.get("ps", [])),
-                "worker_hosts": ",".join(addresses.get("worker", [])),
-            }
-            role = self.plan.roles[self.role]
-            env = {name: value for name, value in prepared.env.items() if name != "TF_CONFIG"}
-            env.update({name: fill(value, values) for name, value in role.env.items()})
-            env.update({variable(name): values.get(name, "") for name in (*PLACEHOLDERS, *values)})
-            env.update(TFSUB_ATTEMPT=str(self.plan.attempt), TFSUB_RETURNED=self._paths.returned)
-            env.update(TFSUB_HYPERPARAMETERS=json.dumps(self.plan.hyperparameters))
-            if self.plan.tf_config:
-                env.update(rendezvous.tensorflow_env(addresses, self.role, self.index, self.plan.chief_name, env))
-                env.update(self._support.variables(env, values.get("log_dir", "")))
-            if self.plan.libhdfs:
-                env.update(libhdfs.variables(env))
+            argv, env = self._command_line(prepared, self.node.peers or self._rendezvous())
             self.check()
-            argv = shell.arguments(self.node.command or role.command, values)
-            self._meter = UsageMeter(env.get("CUDA_VISIBLE_DEVICES", "") if role.gpus else None)
-            self.command = Subprocess(argv, prepared.cwd, env, self.log)
+            self._meter = self._meter or self._new_meter(env)
+            self.command = early.release(env) if early else Subprocess(argv, prepared.cwd, env, self.log)
             self.report.stage, self.report.pid, self.report.started_at = report.RUNNING, self.command.pid, time.time()
             self.heartbeat()
             self._copier.start()
             while self.command.poll() is None:
-                self._pause()
+                self._pause(RUNNING_PAUSE_SECONDS)
                 self._meter.sample()
             if self._stop_requested:
                 raise self._stop_error
-        self.report.versions, failure = self._support.read_evidence(self.command.exit_code)
+        self.report.versions, failure = self._support.read_evidence(self.command.exit_code, bool(early))
         if failure:
             raise PermanentAgentError(failure)
         if self.role == "ps" and self.command.exit_code == 0:
             self._require_training_to_end()
+
+    def _start_early(self, prepared: runtime.Runtime) -> EarlyStart | None:
+        """Start a training script's imports now, if its command allows that."""
+        role = self.plan.roles[self.role]
+        if not (self.plan.tf_config and can_start_early(self.node.command or role.command, role.env)):
+            return None
+        argv, env = self._command_line(prepared, None)
+        self._meter = self._new_meter(env)
+        return EarlyStart(argv, prepared.cwd, env, self.log)
+
+    def _new_meter(self, env: dict[str, str]) -> UsageMeter:
+        return UsageMeter(env.get("CUDA_VISIBLE_DEVICES", "") if self.plan.roles[self.role].gpus else None)
+
+    def _command_line(
+        self, prepared: runtime.Runtime, addresses: dict[str, list[str]] | None
+    ) -> tuple[list[str], dict[str, str]]:
+        """Return the command's arguments and variables. Before the rendezvous, the peers' `addresses` are None."""
+        plan, role = self.plan, self.plan.roles[self.role]
+        values = {
+            **self._paths.for_script(prepared.cwd),
+            **hyperparameter_values(plan.hyperparameters),
+            "job_name": rendezvous.name_of(self.role, plan.chief_name),
+            "task_index": str(self.index),
+            "num_workers": str(len(plan.trainers)),
+            **{f"{name}_hosts": ",".join((addresses or {}).get(name, [])) for name in ("ps", "worker")},
+        }
+        env = {name: value for name, value in prepared.env.items() if name != "TF_CONFIG"}
+        env.update({name: fill(value, values) for name, value in role.env.items()})
+        env.update({variable(name): values.get(name, "") for name in (*PLACEHOLDERS, *values)})
+        env.update(TFSUB_ATTEMPT=str(plan.attempt), TFSUB_RETURNED=self._paths.returned)
+        env.update(TFSUB_HYPERPARAMETERS=json.dumps(plan.hyperparameters))
+        if plan.tf_config and addresses is not None:
+            env.update(rendezvous.tensorflow_env(addresses, self.role, self.index, plan.chief_name, env))
+        if plan.tf_config:
+            env.update(self._support.variables(env, values.get("log_dir", "")))
+        if plan.libhdfs:
+            env.update(libhdfs.variables(env))
+        return shell.arguments(self.node.command or role.command, values), env
 
     def _hold_port(self) -> socket.socket:
         if self.plan.tf_config and self.node.host == "127.0.0.1":
@@ -130,16 +153,17 @@ class JobAgent(Agent):
     def _require_training_to_end(self) -> None:
         """Fail if the trainers go on without this parameter server, for which they would wait for ever."""
         deadline = time.monotonic() + TIMEOUTS.early_exit
-        while self._awaited and self._give_up_at is None and time.monotonic() < deadline:
+        while self._peers.awaited and not self._peers.have_failed and time.monotonic() < deadline:
             self._pause()
-        for replica in self._awaited if self._give_up_at is None else ():
+        for replica in self._peers.awaited:
             peer = self.folder.read_report(replica)
-            if not peer or (peer.exit_code is None and peer.stage != report.ENDED):
+            is_running = not peer or (peer.exit_code is None and peer.stage != report.ENDED)
+            if is_running and not self.store.is_file(self.folder.failed):
                 raise AgentError(early_exit_message(replica))
 
     def finalize(self) -> None:
         self._ended.set()
-        self.report.usage = self._meter.total() if self._meter else None
+        self.report.usage = self._meter.total() if self._meter and self.command else None
         if "ps" in self.plan.roles:
             # A parameter server that has exited must learn that this command has too, before the upload.
             self.heartbeat()
@@ -169,7 +193,7 @@ class JobAgent(Agent):
         self._copier.join()
         if self._snapshots:
             with contextlib.suppress(OSError):
-                self._snapshots.take_last(exited_well=succeeded and not self.store.stat(self.folder.failed))
+                self._snapshots.take_last(exited_well=succeeded and not self.store.is_file(self.folder.failed))
 
     def _send_last_logs(self) -> None:
         self._copier.join()
@@ -228,8 +252,8 @@ class JobAgent(Agent):
             time.sleep(min(2, (time.monotonic() - self._began) / 30))
         self._pause()
 
-    def _pause(self) -> None:
-        time.sleep(0.02)
+    def _pause(self, seconds: float = 0.02) -> None:
+        self._sleeper.sleep(seconds)
         self.check()
         now, plan = time.monotonic(), self.plan
         limit = plan.lifetime if self.command else plan.startup_timeout
@@ -241,35 +265,9 @@ class JobAgent(Agent):
                 "Its HDFS delegation token is near the end of its life, and no checkpoint could be kept after that. A "
                 "restart gets a new one, so give a job this long max_restarts."
             )
-        # Training goes on through a storage fault, and a fault in one of these must not hide the other.
-        if self._peers_timer.due():
-            with contextlib.suppress(OSError):
-                self._check_peers(now)
         if self._log_timer.due():
             self.try_to_ship_log()
-        if self._give_up_at is not None and now >= self._give_up_at:
-            raise StopReplica(report.PEER_FAILED)
-        if self._release_at is not None and now >= self._release_at:
-            message = f"Stopped {plan.roles[self.role].grace:g} s after training ended (evaluator_grace)."
-            raise StopReplica(report.RELEASED, message if self.role == "evaluator" else "")
-
-    def _check_peers(self, now: float) -> None:
-        if self._give_up_at is None and self.quick_folder.store.stat(self.folder.failed):
-            self._give_up_at = now + TIMEOUTS.peer_failure
-        if self.index and len(self._awaited) > MANY_AWAITED and self.command:
-            # Only a role's first replica reads all those reports, or the requests would grow with the square.
-            first = self.quick_folder.read_report(f"{self.role}-0")
-            if not (first and first.succeeded):
-                return
-            if first.reason == report.RELEASED:
-                self._awaited, self._release_at = [], now
-        while self._awaited and self.command:
-            peer = self.quick_folder.read_report(self._awaited[-1])
-            if not (peer and peer.succeeded):
-                return
-            self._awaited.pop()
-            if not self._awaited:
-                self._release_at = now + self.plan.roles[self.role].grace
+        self._peers.check(is_running=self.command is not None)
 
     def _keep_copying(self) -> None:
         logs_timer, wait, last_error = IntervalTimer(10), 0.5, ""
@@ -311,7 +309,7 @@ class JobAgent(Agent):
         if not self._ended.wait(seconds) and any(map(self._last_traceback, self.plan.replicas)):
             self._ended.wait(DYING_SECONDS)
         failed = self._stop_requested or self.report.reason or (self.command and self.command.exit_code)
-        return not failed and not self.store.stat(self.folder.failed)
+        return not failed and not self.store.is_file(self.folder.failed)
 
     def _last_traceback(self, replica: str) -> bytes:
         """Return the end of a replica's log from its first traceback on, or nothing if it has none."""

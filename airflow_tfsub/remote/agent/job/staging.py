@@ -28,6 +28,7 @@ class StagedPaths:
         self._replica = replica
         self._work = work
         self._launch = LaunchDir(node.store(plan.folder), plan.folder)
+        self._inputs: dict[str, Entry] = {}  # those that have to be copied, or split
         self._sent: dict[str, tuple[int, float]] = {}
         self.returned = os.path.join(work, "returned.json")
         self.local = {
@@ -51,6 +52,7 @@ class StagedPaths:
                 self.has_own_checkpoints |= name == "checkpoint_path"
 
     def prepare(self) -> None:
+        """Make the folders that the script writes to, and settle every path's local name. `stage_in` fills them."""
         for name, path in self.local.items():
             if not is_input(name) and is_local(path):
                 os.makedirs(path, exist_ok=True)
@@ -58,10 +60,15 @@ class StagedPaths:
             self._inherit_permissions(draft)
         for name, source in self._plan.paths.items():
             if is_input(name) and (source.staged or (name == "input_path" and self._plan.shard_input)):
-                self.local[name] = self._stage_in(name, source)
+                self.local[name] = self._locate_input(name, source)
         if "warm_start_path" not in self.local:
             self.local["warm_start_path"] = os.path.join(self._work, "warm_start_path")
             os.makedirs(self.local["warm_start_path"], exist_ok=True)
+
+    def stage_in(self) -> None:
+        """Copy the inputs to this replica's disk."""
+        for name, entry in self._inputs.items():
+            self._stage_in(name, self._plan.paths[name], entry)
 
     def for_script(self, cwd: str) -> dict[str, str]:
         """Return the paths as the script gets them."""
@@ -96,11 +103,16 @@ class StagedPaths:
             with contextlib.suppress(PermissionError):
                 store.set_permissions(draft.uri, inherited._replace(mode=inherited.mode | 0o700))
 
-    def _stage_in(self, name: str, source: PathPlan) -> str:
-        uri, store, folder = source.uri, self._node.store(source.uri), os.path.join(self._work, name)
-        entry = store.stat(uri)
+    def _locate_input(self, name: str, source: PathPlan) -> str:
+        """Return the local path that an input will have."""
+        entry = self._node.store(source.uri).stat(source.uri)
         if entry is None:
-            raise AgentError(f"{name}: {uri} does not exist.")
+            raise AgentError(f"{name}: {source.uri} does not exist.")
+        self._inputs[name], folder = entry, os.path.join(self._work, name)
+        return folder if entry.is_folder or not source.staged else os.path.join(folder, entry.name)
+
+    def _stage_in(self, name: str, source: PathPlan, entry: Entry) -> None:
+        uri, store, folder = source.uri, self._node.store(source.uri), os.path.join(self._work, name)
         os.makedirs(folder, exist_ok=True)
         files = list(store.walk(uri)) if entry.is_folder else [entry]
         files = self._own_share(files) if entry.is_folder and name == "input_path" else files
@@ -109,8 +121,8 @@ class StagedPaths:
         if not source.staged:
             for file in files:
                 os.makedirs(os.path.dirname(os.path.join(folder, file.name)), exist_ok=True)
-                os.symlink(join(self.local["input_path"], file.name), os.path.join(folder, file.name))
-            return folder
+                os.symlink(join(FileStore().local_path(uri), file.name), os.path.join(folder, file.name))
+            return
         size, free = sum(file.size for file in files), shutil.disk_usage(folder).free
         if size > free:
             raise AgentError(
@@ -119,9 +131,8 @@ class StagedPaths:
             )
         if entry.is_folder:
             store.download_tree(uri, folder, files)
-            return folder
-        store.download(uri, os.path.join(folder, entry.name))
-        return os.path.join(folder, entry.name)
+        else:
+            store.download(uri, os.path.join(folder, entry.name))
 
     def _own_share(self, files: list[Entry]) -> list[Entry]:
         trainers = self._plan.trainers

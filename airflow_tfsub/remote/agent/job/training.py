@@ -18,6 +18,10 @@ _NO_FIT = (
     "distribute: the script has ended without a call of Keras 3's fit on all workers, so nothing was distributed. A "
     "loop of its own needs MultiWorkerMirroredStrategy, and Python's -E, -I and -S switch distribute=True off."
 )
+_NO_WAIT = (
+    "python: this Python passes over sitecustomize on PYTHONPATH, so the script may have run before its input was "
+    "whole. Start the command with `exec`, as in `exec python train.py`, and it starts only once all is there."
+)
 
 
 class TrainingSupport:
@@ -54,7 +58,7 @@ class TrainingSupport:
             variables["PYTHONHASHSEED"] = env.get("PYTHONHASHSEED") or str(plan.seed)
         return variables
 
-    def read_evidence(self, exit_code: int | None) -> tuple[dict[str, str], str | None]:
+    def read_evidence(self, exit_code: int | None, started_early: bool) -> tuple[dict[str, str], str | None]:
         """Return the versions that the script ran with, and why the job must fail whatever its exit code was."""
         entries: list[dict[str, Any]] = []
         with contextlib.suppress(FileNotFoundError, ValueError), open(self._evidence_file) as file:
@@ -64,5 +68,7 @@ class TrainingSupport:
             (each["versions"] for each in entries if "versions" in each), key=len, default={}
         )
         failure = next((each["failure"] for each in entries if "failure" in each), None)
+        if started_early and exit_code == 0 and not any("waited" in each for each in entries):
+            return versions, failure or _NO_WAIT
         is_missing = self._distributes and exit_code == 0 and not any("distributed" in each for each in entries)
         return versions, failure or (_NO_FIT if is_missing else None)

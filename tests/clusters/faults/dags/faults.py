@@ -4,7 +4,13 @@ from datetime import datetime, timedelta
 
 from airflow.sdk import DAG
 
-from airflow_tfsub import TFTrainOperator
+from airflow_tfsub import (
+    ModelExportOperator,
+    ModelRollbackOperator,
+    ModelServeOperator,
+    ServiceStopOperator,
+    TFTrainOperator,
+)
 from tests.clusters.faults import sabotage
 
 # A run's limit counts from its start, and a job must have begun by then, also on a busy machine.
@@ -51,3 +57,14 @@ with dag("backfilled", schedule="@daily", start_date=datetime(2020, 1, 1)):
 with dag("d" * 250):
     for each in "ab":
         TFTrainOperator(**JOB, task_id="t" * 249 + each, env={**CASE, "WHO": each})
+
+RELEASE = {"task_id": "release", "conn_id": JOB["conn_id"]}
+with dag("export"):
+    ModelExportOperator(**RELEASE, model="{{ dag_run.conf.model }}", name="m", format="files")
+with dag("serve"):
+    server = {name: f"{{{{ dag_run.conf.{name} }}}}" for name in ("code", "command", "health_path")}
+    ModelServeOperator(**RELEASE, **server, model="m", resources=JOB["resources"])
+with dag("rollback"):
+    ModelRollbackOperator(**RELEASE, name="m")
+with dag("stop"):
+    ServiceStopOperator(**RELEASE, name="m")

@@ -22,6 +22,8 @@ print("secret:", os.environ.get("HIDDEN"))
 (checkpoints / f"early-{number}").write_text(who)
 ticks = itertools.count()
 while not (case / "go").exists():
+    if (case / "save").exists() and not (checkpoints / "asked").exists():
+        (checkpoints / "asked").write_text(who)
     if not (case / "hang").exists():
         print(f"tick {next(ticks)}.")
     time.sleep(0.5)
