@@ -11,7 +11,8 @@ from tests.harness.kubernetes.settings import ADDRESS
 from tests.harness.support import eventually
 from tests.harness.tcp_proxy import TcpProxy
 
-TARGETS = {"requests a minute": 3000}
+# A fifth of the 14,935 at commit cc055c6, which is five times what 40 jobs made. Its 200 agents overload two cores.
+TARGETS = {"requests a minute": 2987}
 JOBS = 200
 # A job's polls are as far apart as they get once it has been quiet for 150 s.
 SETTLE_SECONDS, COUNT_SECONDS = 180, 120

@@ -107,6 +107,10 @@ class BundleStore:
             self.store.write(reuse_mark(uri), b"")
         return entry is None or any(map(self.is_missing, parts_of(self.store, uri)))
 
+    def parts(self, uri: str | None) -> tuple[str, ...]:
+        """Return the archives that a bundle of this store lists."""
+        return tuple(parts_of(self.store, uri)) if uri and not self.dry else ()
+
     @contextlib.contextmanager
     def local_copy(self, uri: str, field: str, files: list[Entry] | None = None) -> Iterator[str]:
         source, entry = self._find(uri, field)

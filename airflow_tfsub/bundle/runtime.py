@@ -32,10 +32,11 @@ class Bundles:
     packages_alone: bool = False
     files: tuple[str, ...] = ()
     mounted: dict[str, str] = dataclasses.field(default_factory=dict)
+    code_parts: tuple[str, ...] = ()  # the archives that `code` lists, if it is large
 
     @property
     def uris(self) -> tuple[str, ...]:
-        return tuple(uri for uri in (self.code, self.environment, self.packages, *self.files) if uri)
+        return tuple(uri for uri in (self.code, *self.code_parts, self.environment, self.packages, *self.files) if uri)
 
 
 class Needs(NamedTuple):

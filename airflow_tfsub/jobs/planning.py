@@ -105,7 +105,8 @@ def _pack(cluster: ClusterContext, work: PreparedJob, folder: str, bundle_store:
     needs = Needs(work.kind.needs_tensorflow, spec.legacy_keras, packages=work.kind.packages)
     bundles = pack_runtime(bundle_store, spec, [folder, spec.code or folder], _probe(cluster, work), needs)
     program = [pack_program(bundle_store, work.kind.program)] if work.kind.program else []
-    return dataclasses.replace(bundles, code=code, files=(*files.values(), *program), mounted=mounted)
+    bundles = dataclasses.replace(bundles, code=code, code_parts=bundle_store.parts(code))
+    return dataclasses.replace(bundles, files=(*files.values(), *program), mounted=mounted)
 
 
 def _pack_for_tensorboard(cluster: ClusterContext, work: PreparedJob, bundle_store: BundleStore) -> Bundles:
@@ -117,7 +118,7 @@ def _pack_for_tensorboard(cluster: ClusterContext, work: PreparedJob, bundle_sto
         return pack_runtime(bundle_store, environment, [], probe, Needs(tensorflow=False, tensorboard=True))
     except TfsubError as error:
         log.warning("TensorBoard could not be added, and runs only if the job's own packages have it: %s", error)
-        return dataclasses.replace(work.bundles, code=None, files=(), mounted={})
+        return dataclasses.replace(work.bundles, code=None, code_parts=(), files=(), mounted={})
 
 
 def _probe(cluster: ClusterContext, work: PreparedJob, image: str | None = None) -> Probe:

@@ -81,7 +81,7 @@ def prepare_launch(
         scripts = filter(None, [script_of(spec.command)])
         code = pack_code(bundle_store, absolute(spec.code, folder), list(scripts), [cluster.workspace.uri])
     builtin = pack_program(bundle_store, SERVER) if kind in ("auto", BUILTIN) else ""
-    bundles = dataclasses.replace(replicas.bundles, code=code)
+    bundles = dataclasses.replace(replicas.bundles, code=code, code_parts=bundle_store.parts(code))
     return dataclasses.replace(replicas, model=spec.model.name, builtin=builtin, bundles=bundles)
 
 

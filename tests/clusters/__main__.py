@@ -13,6 +13,7 @@ import sys
 
 from tests.harness import running, tools
 from tests.harness.fetch import fetch
+from tests.harness.kubernetes.cgroups import own_cgroups
 from tests.harness.phases import phase, run_with_prefix
 
 NO_TESTS = 5
@@ -124,6 +125,9 @@ def main():
     chosen = os.environ.get("CLUSTERS", "").split() or outside or suites
     if unknown := set(chosen) - set(suites):
         sys.exit(f"CLUSTERS: there is no {', '.join(unknown)}. Use: {', '.join(suites)}")
+    if {"kubernetes", "both"} & set(chosen) - set(outside):
+        # Before any suite, and before minutes of downloads and builds.
+        own_cgroups()
     passed = run_two_at_a_time([suites[name] for name in ("kubernetes", "yarn", "local") if name in chosen])
     if "both" in chosen:
         passed &= run_two_at_a_time([both])

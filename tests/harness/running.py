@@ -12,6 +12,7 @@ from tests.harness import tools
 from tests.harness.hadoop.cluster import Cluster as Hadoop
 from tests.harness.hadoop.settings import ADDRESSES, Options
 from tests.harness.kubernetes import programs
+from tests.harness.kubernetes.cgroups import own_cgroups
 from tests.harness.kubernetes.cluster import Cluster as Kubernetes
 from tests.harness.kubernetes.settings import ADDRESS
 from tests.harness.phases import phase, run_with_prefix
@@ -30,6 +31,7 @@ def hadoop(**options):
 
 @contextlib.contextmanager
 def kubernetes(kueue=False, firewall=False):
+    own_cgroups()
     addons = ["operator", *(["kueue"] if kueue else []), *(["firewall"] if firewall else [])]
     with _taken_down(Kubernetes, "kubernetes", "*.log") as cluster:
         programs.fetch()

@@ -1,17 +1,22 @@
 """Kueue for real. YuniKorn and Volcano are not there, so what they would read is checked on the real pods."""
 
+import dataclasses
 import json
+import time
 
 import pytest
 
 from airflow_tfsub import errors
 from airflow_tfsub.backends.kubernetes.api import POD
 from airflow_tfsub.jobs.controller import JobController
+from airflow_tfsub.jobs.lease import Lease
+from airflow_tfsub.jobs.monitor import QUEUED_SECONDS
 from tests.clusters.kubernetes.support import start, tfjob
 from tests.harness.kube import documented_rules
 from tests.harness.kubernetes.settings import NODE
 from tests.harness.relay import Answer
 from tests.harness.support import Run, eventually
+from tests.harness.tcp_proxy import TcpProxy
 
 pytestmark = pytest.mark.kubernetes
 KUEUE = "kueue.x-k8s.io/v1beta2"
@@ -165,3 +170,28 @@ def test_a_manifest_names_its_own_queue(either, queue):
     with pytest.raises(errors.QueueTimeout, match='queue "absent"'):
         start(either.open(), job, queue_timeout=2).wait()
     assert start(either.open(), job, queue="small").wait().said("worker-0") == ["ran"]
+
+
+def test_a_queued_job_costs_a_triggerer_one_read_for_each_poll_and_still_times_out(kube):
+    requests = []
+    with TcpProxy(kube.extras["s3_connection"]["endpoint_url"]) as storage:
+        jobs = kube.open(s3_connection={**kube.extras["s3_connection"], "endpoint_url": storage.url})
+        name = jobs.start(command="true", kubernetes={"node_selector": {"disk": "none"}}).job.name
+        shared = dataclasses.replace(jobs.cluster, backend=jobs.cluster.backend.changes.with_shared_clients())
+        run = Run(JobController(shared, name)).until("cannot be scheduled")
+
+        def rests():
+            storage.requests.clear()
+            for _ in range(5):
+                run._monitor.poll()
+            requests[:] = storage.requests.elements()
+            return run._monitor.idle_interval == QUEUED_SECONDS and len(requests) == 5
+
+        eventually(rests, interval=1)
+        assert {"/record/" in each and each.partition(" ")[0] for each in requests} == {"HEAD"}
+        assert Lease(shared, name).is_held()
+        limit = time.time() - run.job.load().since + 3
+        run.job.revisions.update(lambda now: now.replace(work=dataclasses.replace(now.work, queue_timeout=limit)))
+        assert run._monitor.idle_interval <= 3
+        with pytest.raises(errors.QueueTimeout):
+            run.wait()

@@ -149,3 +149,15 @@ tensorBoard: {{resources: "memory=2G,vcores=1"}}
     run = Jobs(yarn.cluster, tmp_path).start_file(tmp_path / "job.yaml").until("I am").until("TensorBoard is at")
     assert "I am master ['master'] hello 010" in run.said("chief-0")
     run.assert_shows_curve("checkpoint_path", 0.25)
+
+
+def test_a_task_ends_before_yarns_verdict_and_the_history_still_reads_succeeded(jobs, yarn, tmp_path):
+    """Its code is stored in parts, which YARN localizes."""
+    (tmp_path / "large").mkdir()
+    (tmp_path / "large" / "weights").write_bytes(bytes(9 << 20))
+    (tmp_path / "large" / "run.sh").write_text("wc -c < weights; ls ../tfsub-*.zip | wc -l")
+    run = jobs.run(code="large", command="sh run.sh")
+    assert run.said("worker-0")[-2:] == [str(9 << 20), "2"]
+    yarn.assert_ended(run, "SUCCEEDED")
+    # The time of the record's last revision is from before the outputs were published.
+    assert run.job.load().since < yarn.application(run)["finishedTime"] / 1000

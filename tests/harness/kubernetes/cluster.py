@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import json
 import os
-import re
 import shutil
 import signal
 import subprocess
@@ -14,7 +13,8 @@ from pathlib import Path
 import yaml
 
 from tests.harness.kubernetes import programs, settings, stores
-from tests.harness.kubernetes.settings import ADDRESS, CGROUPS, NODE
+from tests.harness.kubernetes.cgroups import CGROUPS, own_cgroups
+from tests.harness.kubernetes.settings import ADDRESS, NODE
 
 _CERTIFICATE_FOLDERS = ("tmp/k8s-webhook-server/serving-certs", "etc/kueue/metrics/certs")
 
@@ -141,9 +141,7 @@ class Cluster:
 
     def _create_cgroups(self):
         """Below our own, whose limits then cover the cluster."""
-        own = dict(re.findall(r"^\d+:(?:name=)?(\w+):/(.*)$", Path("/proc/self/cgroup").read_text(), re.MULTILINE))
-        if not set(CGROUPS) <= set(own):
-            raise SystemExit("The Kubernetes test cluster needs cgroup v1. For one of your own, see CONTRIBUTING.md.")
+        own = own_cgroups()
         folders = {name: Path("/sys/fs/cgroup", name, own[name], self.network) for name in CGROUPS}
         (self.state / "cgroups").write_text("\n".join(map(str, folders.values())))
         for folder in folders.values():

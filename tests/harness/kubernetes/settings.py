@@ -7,12 +7,12 @@ import subprocess
 from pathlib import Path
 
 from tests.harness.kubernetes import images
+from tests.harness.kubernetes.cgroups import CGROUPS
 from tests.harness.kubernetes.programs import BIN, CNI, folder_of
 
 NODE, ADDRESS = "node", "10.246.0.1"
 PODS, SERVICES = "10.246.0.0/24", "10.247.0.0/24"
 SERVER = f"https://{ADDRESS}:6443"
-CGROUPS = ("cpu", "cpuacct", "cpuset", "memory", "devices", "freezer", "blkio", "pids", "systemd")
 # The kubelet would set these for the whole machine, so it is shown plain files that hold what it wants.
 _SYSCTLS = {
     "vm/overcommit_memory": 1,
