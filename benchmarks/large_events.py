@@ -24,7 +24,10 @@ def measure(folder: Path) -> list[float]:
 
     def seconds(name: str, env: dict[str, str]) -> float:
         # It appears whole as the script ends, which is the worst case.
-        job = {"command": f"touch {folder / name}; ln {folder / name} %log_dir%/events.out.tfevents.1"}
+        job = {
+            "command": f"touch {folder / name}; ln {folder / name} %log_dir%/events.out.tfevents.1",
+            "resources": "memory=1G",
+        }
         began = time.perf_counter()
         metrics = tfsub_run(job, Path(tempfile.mkdtemp(dir=folder)), env)["metrics"]
         if metrics != dict.fromkeys(TAGS, 0.25):

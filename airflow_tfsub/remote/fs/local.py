@@ -163,8 +163,18 @@ class FileStore(Store):
 
 
 def _copy_to_new_file(source: str, target: str) -> None:
-    with open(source, "rb", buffering=0) as original, open(target, "xb") as copy:
-        copy.write(original.readall())
+    """Copy a small file with the fewest system calls. File objects would double them."""
+    original = os.open(source, os.O_RDONLY)
+    try:
+        copy = os.open(target, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+        try:
+            while data := os.read(original, _SMALL_BYTES):
+                while data:
+                    data = data[os.write(copy, data) :]
+        finally:
+            os.close(copy)
+    finally:
+        os.close(original)
 
 
 def _write_and_sync(path: str, data: bytes, private: bool) -> None:

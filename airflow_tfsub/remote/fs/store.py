@@ -140,7 +140,7 @@ class ReadableStore(ABC):
         for entry in self.entries(uri):
             if entry.is_folder:
                 for inner in self.walk(join(uri, entry.name)):
-                    yield inner._replace(name=f"{entry.name}/{inner.name}")
+                    yield Entry(f"{entry.name}/{inner.name}", *inner[1:])
             else:
                 yield entry
 

@@ -35,7 +35,7 @@ def serve(case, factor):
     ("kind", "request_pattern"), [("down", r"GET \S+/desired.json"), ("half-open", r"GET \S+/models/m/2/factor")]
 )
 def test_a_service_answers_while_its_replicas_are_cut_off_during_a_rollout(case, kind, request_pattern):
-    first = serve(case.connect("replicas' proxy"), 2)
+    first = serve(case.connect("replicas' proxy", "services"), 2)
     publish_factor(case.testbed.cluster, 3)
     with Load(first["endpoints"], kept_alive=False) as load:
         with case.testbed.trouble("replicas", kind, request_pattern) as has_begun:
@@ -49,7 +49,7 @@ def test_a_service_answers_while_its_replicas_are_cut_off_during_a_rollout(case,
 
 
 def test_a_rollout_a_rollback_and_a_stop_that_begin_in_an_outage_wait(case):
-    serve(case.connect("proxies"), 2)
+    serve(case.connect("proxies", "services"), 2)
     publish_factor(case.testbed.cluster, 3)
     versions = []
     for dag in ("serve", "rollback", "stop"):

@@ -176,7 +176,8 @@ class Kubernetes(Cluster):
 
     def __init__(self, folder, needs):
         super().__init__()
-        self._kube, self._needs, self.proxies = self.enter_context(kube.Kube(folder)), needs, {}
+        rights = ["Services"] if "services" in needs else []
+        self._kube, self._needs, self.proxies = self.enter_context(kube.Kube(folder, *rights)), needs, {}
         self.folder, self.cluster, self.namenode = folder, self._kube.cluster, stores.WEBHDFS["host"]
         self._hdfs = {**stores.WEBHDFS, "login": "tester"} if "limits" in needs else None
         if self._hdfs:

@@ -24,7 +24,7 @@ import gc, json, os, sys
 os.environ["LEVEL"] = "2"
 import tqdm
 print(open(sys.argv[1] + "/rows").read(), json.loads(os.environ["TF_CONFIG"])["task"]["type"])
-print(__name__, sys.path.count(sys.path[0]), gc.isenabled(), gc.get_freeze_count(), "TFSUB_EARLY_START" in os.environ)
+print(__name__, sys.path.count(sys.path[0]), gc.isenabled(), "TFSUB_EARLY_START" in os.environ)
 """
 
 
@@ -49,7 +49,13 @@ def test_imports_come_before_the_input_and_the_script_after_it(jobs, job, tmp_pa
     run, note = jobs.start(**job), tmp_path / "note"
     assert eventually(lambda: note.exists() and note.read_text()) == "None 2"
     feed(tmp_path)
-    assert run.wait().said("worker-0") == ["all rows worker", "__main__ 1 True 0 False"]
+    assert run.wait().said("worker-0") == ["all rows worker", "__main__ 1 True False"]
+
+
+def test_a_file_that_only_a_librarys_reference_cycle_holds_is_flushed_at_the_exit(jobs, job, tmp_path):
+    (tmp_path / "site" / "tqdm.py").write_text("class Bar:\n    def __del__(self): print('flushed')\nBar.last = Bar()")
+    feed(tmp_path)
+    assert jobs.run(**job).said("worker-0")[-1] == "flushed"
 
 
 def test_an_import_that_fails_reads_as_the_scripts_own_traceback(jobs, job, tmp_path):

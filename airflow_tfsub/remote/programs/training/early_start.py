@@ -6,6 +6,7 @@ Importing TensorFlow takes seconds, and needs neither. No other line of the scri
 from __future__ import annotations
 
 import ast
+import atexit
 import gc
 import json
 import os
@@ -52,9 +53,9 @@ def _run_first_statements(script: str) -> None:
         sys.stdout.flush()
         os._exit(1)
     sys.path.remove(folder)
-    # This moves all objects to the oldest generation, without a pass over them.
+    # Later collections pass over the libraries' objects too, except the last, which runs their finalizers.
     gc.freeze()
-    gc.unfreeze()
+    atexit.register(gc.unfreeze)
     gc.enable()
 
 
