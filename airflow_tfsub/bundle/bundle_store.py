@@ -45,9 +45,13 @@ def hash_files(files: Files) -> str:
 def _fingerprints(files: Files) -> dict[str, bytes]:
     """Return each file's name, mode and content's hash as one string."""
     fingerprints = {}
-    for name, source in files.items():
+
+    def add(name: str) -> None:
+        source = files[name]
         content = hashlib.sha256(source).hexdigest() if isinstance(source, bytes) else hash_file(source)
         fingerprints[name] = f"{name}\0{_mode(source)}\0{content}\0".encode(errors="surrogateescape")
+
+    in_parallel(add, files)
     return fingerprints
 
 

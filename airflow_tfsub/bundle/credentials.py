@@ -26,6 +26,8 @@ _CONTENT = re.compile(
     rb"|client-key-data\"?: *\"?LS0t[A-Za-z0-9+/]{40}"
     rb"|(?i:(aws_)?secret_?access_?key)[\"']? *[=:] *[\"']?[A-Za-z0-9+/]{40}(?![\w+/])"
 )
+# One of these is in every match of that, in lower case. Looking for them first is much quicker.
+_WORDS = (b"private key", b"-key-", b"accesskey", b"access_key")
 # DER: a sequence that starts with version 0 or 1, and goes on as PKCS #1, PKCS #8 or SEC 1 does.
 _DER_KEY = re.compile(rb"\x30([\x00-\x7f]|\x81.|\x82..)\x02\x01(\x00\x02[\x41\x81\x82]|\x00\x30.\x06|\x01\x04)", re.S)
 
@@ -38,4 +40,6 @@ def is_credential_name(path: str) -> bool:
 def holds_key(file: IO[bytes]) -> bool:
     """Tell whether a file holds a private key, or an AWS secret access key next to its name."""
     content = file.read(MAX_BYTES)
-    return bool(_CONTENT.search(content) or (len(content) < 10_000 and _DER_KEY.match(content)))
+    lower = content.lower()
+    is_suspect = b"key" in lower and any(word in lower for word in _WORDS)
+    return bool((is_suspect and _CONTENT.search(content)) or (len(content) < 10_000 and _DER_KEY.match(content)))

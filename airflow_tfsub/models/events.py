@@ -1,5 +1,6 @@
 """Read the scalars in TensorBoard's event files, without TensorFlow."""
 
+import itertools
 import posixpath
 import re
 import struct
@@ -12,9 +13,12 @@ from airflow_tfsub.remote.fs.store import Entry, ReadableStore
 _WINDOW_BYTES = 1 << 20
 _HEADER_BYTES, _FOOTER_BYTES = 12, 4
 _LENGTH = struct.Struct("<Q")
-_VARINT = rb"[\x80-\xff]*+."
-# An event's time and step, and then as a group the sizes of its summary, of that one's first value and of its tag.
-_EVENT_START = re.compile(rb"\x09.{8}(?:\x10%b)?\x2a(%b\x0a%b\x0a[\x00-\x7f])" % (_VARINT, _VARINT, _VARINT), re.DOTALL)
+_VARINT = rb"[\x80-\xff]{0,9}+[\x00-\x7f]"
+_SHORT_TEXT = b"|".join(rb"\x%02x.{%d}" % (size, size) for size in range(128))
+# An event's time and step. The group then has the sizes of its summary and of that one's first value, and the tag.
+_EVENT_START = re.compile(
+    rb"\x09.{8}(?:\x10%b)?+\x2a(%b\x0a%b\x0a(?:%b))" % (_VARINT, _VARINT, _VARINT, _SHORT_TEXT), re.DOTALL
+)
 
 
 class Scalar(NamedTuple):
@@ -31,8 +35,7 @@ def scalars(store: ReadableStore, log_dir: str, files: Iterable[Entry], only_las
     for file in files:
         run, name = posixpath.split(file.name)
         if "tfevents" in name:
-            records = _records(store, posixpath.join(log_dir, run, name))
-            yield from _parse(_without_superseded(records) if only_last else records, run)
+            yield from _parse(_records(store, posixpath.join(log_dir, run, name), only_last), run)
 
 
 def _name(run: str, tag: str) -> str:
@@ -66,37 +69,40 @@ def _parse(records: Iterable[bytes], run: str) -> Iterator[Scalar]:
                     yield Scalar(_name(run, value.tag), event.step, event.wall_time, number)
 
 
-def _without_superseded(records: Iterable[bytes]) -> Iterator[bytes]:
-    """Yield each tag's first and last event, and all that have several tags. The others are never decoded."""
-    last: dict[bytes, bytes] = {}
-    match = _EVENT_START.match
-    for record in records:
-        if found := match(record):
-            start, tag_start = found.span(1)
-            sizes_and_tag = record[start : tag_start + record[tag_start - 1]]
-            if sizes_and_tag in last:
-                last[sizes_and_tag] = record
-                continue
-            summary_size, summary_start = varint(record, start)
-            value_size, value_start = varint(record, summary_start + 1)
-            if summary_start + summary_size == value_start + value_size:
-                last[sizes_and_tag] = record
-        yield record
-    yield from last.values()
+def _records(store: ReadableStore, uri: str, only_last: bool) -> Iterator[bytes]:
+    for window, starts in _windows(store, uri):
+        for start in _without_superseded(window, starts) if only_last else starts:
+            yield window[start : start + _LENGTH.unpack_from(window, start - _HEADER_BYTES)[0]]
 
 
-def _records(store: ReadableStore, uri: str) -> Iterator[bytes]:
-    """Yield a TFRecord file's small records, up to where a killed writer left off. Large ones are never scalars."""
+def _without_superseded(window: bytes, starts: list[int]) -> list[int]:
+    """Return where each tag's first and last event start, and all that have several tags. This decodes none."""
+    keys = [found and found[1] for found in map(_EVENT_START.match, itertools.repeat(window), starts)]
+    first, last = dict(zip(keys[::-1], starts[::-1], strict=True)), dict(zip(keys, starts, strict=True))
+    others = {key for key in last if not (key and _has_one_value(key))}
+    always = [start for key, start in zip(keys, starts, strict=True) if key in others] if others else []
+    return sorted({*first.values(), *last.values(), *always})
+
+
+def _has_one_value(sizes_and_tag: bytes) -> bool:
+    summary_size, summary_start = varint(sizes_and_tag, 0)
+    value_size, value_start = varint(sizes_and_tag, summary_start + 1)
+    return summary_start + summary_size == value_start + value_size
+
+
+def _windows(store: ReadableStore, uri: str) -> Iterator[tuple[bytes, list[int]]]:
+    """Yield a TFRecord file piece by piece, with where its records start, up to where a killed writer left off.
+
+    Records that are larger than a piece are passed over, since they are never scalars.
+    """
     offset, length_at = 0, _LENGTH.unpack_from
     while (size := len(window := store.read(uri, offset, _WINDOW_BYTES))) >= _HEADER_BYTES:
-        position = 0
-        while (start := position + _HEADER_BYTES) <= size:
-            end = start + length_at(window, position)[0]
-            if end <= size:
-                yield window[start:end]
-            elif size < _WINDOW_BYTES or end > 1 << 40:
-                return
-            elif position:
-                break
+        position = end = 0
+        starts: list[int] = []
+        while (start := position + _HEADER_BYTES) <= size and (end := start + length_at(window, position)[0]) <= size:
+            starts.append(start)
             position = end + _FOOTER_BYTES
-        offset += position
+        yield window, starts
+        if size < _WINDOW_BYTES or end > 1 << 40:
+            return
+        offset += position or end + _FOOTER_BYTES
