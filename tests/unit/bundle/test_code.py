@@ -66,7 +66,7 @@ class Remote(FileStore):
     def _path(self, uri):
         return f"{self.root}/{uri.partition('://')[2].partition('/')[2]}"
 
-    local_path = ReadableStore.local_path
+    local_path, download_tree = ReadableStore.local_path, ReadableStore.download_tree
 
     def stat(self, uri):
         return FileStore().stat(self._path(uri))
