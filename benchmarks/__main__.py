@@ -8,6 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from benchmarks.figures import Figure, store
 from benchmarks.measuring import ROOT
 from tests.harness import running, tools
 
@@ -42,10 +43,15 @@ def measure(names: list[str]) -> int:
         print(f"{name}:", flush=True)
         module = importlib.import_module(f"benchmarks.{name}")
         with tempfile.TemporaryDirectory() as folder:
-            figures = module.measure(Path(folder))
-        for (unit, target), figure in zip(module.TARGETS.items(), figures, strict=True):
-            missed |= figure > target
-            print(f"  {figure:.3f} {unit}, target {target}: {'MISSED' if figure > target else 'met'}", flush=True)
+            values = module.measure(Path(folder))
+        found = [Figure(value, *target) for value, target in zip(values, module.TARGETS.items(), strict=True)]
+        store(name, found)
+        for each in found:
+            missed |= each.missed
+            print(
+                f"  {each.value:.3f} {each.unit}, target {each.target}: {'MISSED' if each.missed else 'met'}",
+                flush=True,
+            )
     return int(missed)
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks.measuring import tfsub_run
 
-TARGETS = {"MB": 40}
+TARGETS = {"MB with files of 1 GB": 40}
 # It runs long enough for its checkpoint to be copied out in mid-run as well as at the end.
 COMMAND = "cp blob %checkpoint_path%; cp %input_path% %output_path%; yes $(seq 999) | head -c $LOG || true; sleep 8"
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks.measuring import ROOT, environment, ratios
 
-TARGETS = {"times the baseline": 1.1}
+TARGETS = {"times a DAG with one BashOperator": 1.1}
 BASH_DAG = """
 from airflow.providers.standard.operators.bash import BashOperator
 from airflow.sdk import DAG

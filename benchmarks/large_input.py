@@ -11,7 +11,7 @@ from airflow_tfsub.spec.settings import Settings
 from benchmarks.measuring import ratios
 from tests.harness.support import Jobs
 
-TARGETS = {"times the job without it": 1.15}
+TARGETS = {"times the same job without its 1 GB of input": 1.15}
 FILES, BYTES = 200, 1 << 30
 SCRIPT = """
 import pathlib, sys

@@ -10,7 +10,7 @@ from airflow_tfsub.spec.settings import Settings
 from benchmarks.counting import count_calls
 from tests.harness.support import Jobs, take_down
 
-TARGETS = {"times as many for each replica": 1.25}
+TARGETS = {"times the requests for each replica, with four times the replicas": 1.25}
 SIZES = (50, 200)
 # The last replica comes late, and then the job runs for a while.
 MEETING_SECONDS, RUNNING_SECONDS = 60, 30

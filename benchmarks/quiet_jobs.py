@@ -12,7 +12,7 @@ from tests.harness.support import eventually
 from tests.harness.tcp_proxy import TcpProxy
 
 # A fifth of the 14,935 at commit cc055c6, which is five times what 40 jobs made. Its 200 agents overload two cores.
-TARGETS = {"requests a minute": 2987}
+TARGETS = {"requests a minute for 200 running jobs": 2987}
 JOBS = 200
 # A job's polls are as far apart as they get once it has been quiet for 150 s.
 SETTLE_SECONDS, COUNT_SECONDS = 180, 120

@@ -11,7 +11,7 @@ from pathlib import Path
 from benchmarks.measuring import ratios, tfsub_run
 from tests.harness.support import CUSTOM_LOOP, DIGITS
 
-TARGETS = {"times the baseline": 1.05}
+TARGETS = {"times the same processes started by hand": 1.05}
 FLAGS = {"--checkpoints": "checkpoint_path", "--logs": "log_dir", "--export": "saved_model_path"}
 
 
