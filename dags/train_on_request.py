@@ -1,4 +1,4 @@
-"""Train with the values from the trigger form, and serve the model once somebody has approved it."""
+"""Train with the values from the trigger form, and release the model once somebody has approved it."""
 
 from airflow.providers.standard.operators.hitl import ApprovalOperator
 from airflow.sdk import DAG, Param
@@ -23,9 +23,10 @@ with DAG("train_on_request", params=FORM, default_args={"conn_id": "{{ params.cl
     train = TFTrainOperator(
         task_id="train",
         code="digits/",
-        # A list, so that no shell reads what was typed into the form.
+        # A list, so that no shell reads what was typed into the form. With %percent%, it holds no placeholder.
         command=[
-            *("python", "train.py", "--epochs={{ params.epochs }}", "--label={{ params.label }}"),
+            *("python", "train.py", "--epochs={{ params.epochs }}"),
+            "--label={{ params.label | replace('%', '%percent%') }}",
             *("--data=%input_path%", "--checkpoints=%checkpoint_path%", "--logs=%log_dir%"),
             "--export=%saved_model_path%",
         ],
@@ -36,11 +37,12 @@ with DAG("train_on_request", params=FORM, default_args={"conn_id": "{{ params.cl
         input_path=data.output,
         tensorboard=True,
     )
-    model = ModelExportOperator(task_id="export", model=train.output, name="requested_digits")
     approve = ApprovalOperator(
         task_id="approve",
-        subject="Serve this model?",
-        body="{% set model = ti.xcom_pull('export') %}Version {{ model.version }} has an accuracy of "
-        "{{ model.metrics.accuracy | round(4) }}.",
+        subject="Release this model?",
+        body="It has an accuracy of {{ ti.xcom_pull('train').metrics.accuracy }}.",
     )
-    model >> approve >> ModelServeOperator(task_id="serve", model=model.output)
+    # Only after the approval, since any task can serve a version that has been exported.
+    model = ModelExportOperator(task_id="export", model=train.output, name="requested_digits")
+    train >> approve >> model
+    ModelServeOperator(task_id="serve", model=model.output)

@@ -20,7 +20,7 @@ def doctor(arguments: Namespace) -> None:
     failed = []
     with progress("Checking") as show:
         for result in run(lambda check: show(f"Checking {check}")):
-            print(f"{result.outcome:8}{result.check:14}{result.text}", flush=True)
+            print(f"{result.outcome:8}{result.check:19} {result.text}", flush=True)
             if result.outcome == FAILED:
                 failed.append(result.check)
     if failed:

@@ -23,6 +23,7 @@ class ClusterHook(BaseHook):
         try:
             results = list(run_checks(cluster_for(self.conn_id)))
         except TfsubError as error:
-            return False, str(error)
+            # Airflow tests a copy of the connection, under an id that it makes up.
+            return False, str(error).removeprefix(f'Connection "{self.conn_id}": ')
         failed = [each for each in results if each.outcome == FAILED]
         return not failed, "\n".join(f"{each.check}: {each.text}" for each in failed or results)

@@ -3,8 +3,11 @@
 DAG files import this module, so each function imports what it needs.
 """
 
+import collections
 import contextlib
+import functools
 import json
+from collections.abc import Collection
 from typing import Any
 
 from airflow_tfsub.errors import Unavailable
@@ -155,6 +158,48 @@ def query_xcoms(**columns: object) -> list[tuple[str, Any]]:
         return [(dag_id, _parsed(value)) for dag_id, value in session.execute(query)]
 
 
+def query_task_instances(
+    xcom_keys: Collection[str], **columns: object
+) -> list[tuple[str, int, str | None, int, dict[str, dict[str, Any]]]]:
+    """Return the id, map index, state and try number of each matching task instance, and its XComs that are dicts."""
+    from airflow.models.taskinstance import TaskInstance
+    from airflow.models.xcom import XComModel
+    from airflow.utils.session import create_session
+    from sqlalchemy import Text, cast, select
+
+    tasks = select(TaskInstance.task_id, TaskInstance.map_index, TaskInstance.state, TaskInstance.try_number)
+    notes = select(XComModel.task_id, XComModel.map_index, XComModel.key, cast(XComModel.value, Text))
+    found: dict[tuple[str, int], dict[str, Any]] = collections.defaultdict(dict)
+    with create_session() as session:
+        rows = sorted(session.execute(tasks.filter_by(**columns)), key=lambda row: row[:2])
+        notes = notes.filter_by(**columns).where(XComModel.key.in_(xcom_keys)).order_by(XComModel.key)
+        for task_id, index, key, text in session.execute(notes):
+            if isinstance(value := _parsed(text), dict):
+                found[task_id, index][key] = value
+    return [(task_id, index, state, number, found[task_id, index]) for task_id, index, state, number in rows]
+
+
+def query_variables(prefix: str) -> dict[str, str]:
+    """Return the Variables in Airflow's database whose keys start with `prefix`."""
+    from airflow.models.variable import Variable
+    from airflow.utils.session import create_session
+    from sqlalchemy import select
+
+    with create_session() as session:
+        found = session.scalars(select(Variable).where(Variable.key.startswith(prefix, autoescape=True)))
+        return {each.key: each.val or "" for each in found}
+
+
+def query_connection_ids(conn_types: Collection[str]) -> list[str]:
+    """Return the ids of the connections of these types in Airflow's database."""
+    from airflow.models.connection import Connection
+    from airflow.utils.session import create_session
+    from sqlalchemy import select
+
+    with create_session() as session:
+        return list(session.scalars(select(Connection.conn_id).where(Connection.conn_type.in_(conn_types))))
+
+
 def current_user_dependency() -> Any:
     """Return the FastAPI dependency that gives a route the user who is logged in, or answers 401."""
     from airflow.api_fastapi.core_api.security import get_user
@@ -172,6 +217,17 @@ def may_read_dag(user: Any, dag_id: str, part: str | None) -> bool:
     details = DagDetails(id=dag_id, team_name=DagModel.get_team_name(dag_id))
     entity = DagAccessEntity[part] if part else None
     return get_auth_manager().is_authorized_dag(method="GET", access_entity=entity, details=details, user=user)
+
+
+def may_test_connection(user: Any, conn_id: str) -> bool:
+    """Ask the auth manager whether a user may read a connection, and create one, as Airflow's own test demands."""
+    from airflow.api_fastapi.app import get_auth_manager
+    from airflow.api_fastapi.auth.managers.models.resource_details import ConnectionDetails
+    from airflow.models.connection import Connection
+
+    details = ConnectionDetails(conn_id=conn_id, team_name=Connection.get_team_name(conn_id))
+    is_authorized = functools.partial(get_auth_manager().is_authorized_connection, details=details, user=user)
+    return is_authorized(method="GET") and is_authorized(method="POST")
 
 
 def _get_variable_from_database(key: str) -> str | None:

@@ -31,6 +31,11 @@ def deployment_of(cluster: ClusterContext) -> str:
     return name
 
 
+def stored_name(cluster: ClusterContext) -> str:
+    """Return this Airflow's name outside a task. It is empty if no task has generated one yet."""
+    return cluster.settings.deployment or _read() or ""
+
+
 def _read() -> str | None:
     try:
         return airflow_internals.get_variable(VARIABLE)

@@ -1,15 +1,21 @@
 """The pages' URLs on Airflow's API server."""
 
-from typing import Any
-from urllib.parse import urlencode, urlsplit
+from urllib.parse import quote, urlencode, urlsplit
 
 from airflow.sdk import conf
 
 PREFIX = "/tfsub"
-ROOT = urlsplit(conf.get("api", "base_url", fallback="") or "").path.rstrip("/") + PREFIX
+_AIRFLOW = urlsplit(conf.get("api", "base_url", fallback="") or "").path.rstrip("/")
+ROOT = _AIRFLOW + PREFIX
 
 
-def tensorboard_link(task: Any) -> str:
-    """Return the URL that opens a task instance's TensorBoard for a user who may see the task."""
-    query = {name: getattr(task, name) for name in ("dag_id", "run_id", "task_id", "map_index")}
-    return f"{ROOT}/tensorboard?{urlencode(query)}"
+def page_url(page: str, **query: object) -> str:
+    """Return the URL of one of this provider's pages."""
+    return f"{ROOT}/{page}?{urlencode(query)}"
+
+
+def task_url(dag_id: str, run_id: str, task_id: str | None = None, map_index: int = -1) -> str:
+    """Return the URL of a DAG run in Airflow's own UI, or of one of its task instances."""
+    parts = ["dags", dag_id, "runs", run_id, *(["tasks", task_id] if task_id else [])]
+    parts += ["mapped", str(map_index)] if map_index >= 0 else []
+    return "/".join([_AIRFLOW, *(quote(part, safe="") for part in parts)])

@@ -6,17 +6,23 @@ from typing import Any
 from airflow.sdk import BaseOperatorLink
 
 from airflow_tfsub.integrations.airflow_internals import push_xcom_to_database
-from airflow_tfsub.integrations.ui_urls import tensorboard_link
-from airflow_tfsub.remote.protocol.tokens import THROUGH_AIRFLOW
+from airflow_tfsub.integrations.ui_urls import page_url
 
 # {"format_version": 1, "conn_id": ..., "job": ...}
 JOB_KEY = "tfsub_job"
-# {"format_version": 1, "conn_id": ..., "service": ...}
+# {"format_version": 1, "conn_id": ..., "service": ..., "model": ..., "version": ..., "runs": ...}
 SERVICE_KEY = "tfsub_service"
-# The id of the connection that an export has used.
+# The id of the connection that an export of the first release has used.
 MODELS_KEY = "tfsub_models"
+# {"format_version": 1, "conn_id": ..., "name": ..., "job": ..., "version": ...}, without a version if it was rejected
+EXPORT_KEY = "tfsub_export"
+# {"format_version": 1, "kind": ..., "message": ...}, of a try that has failed before it had a job
+ERROR_KEY = "tfsub_error"
 # A rejected export's reasons and metrics, for a notifier.
 REJECTION_KEY = "rejection"
+# In place of a link's URL, these name our page that leads on to its target, or says that this has gone.
+_PAGE = "tfsub:"
+TO_TENSORBOARD, TO_ENDPOINT = f"{_PAGE}tensorboard", f"{_PAGE}endpoint"
 
 
 class Link(BaseOperatorLink):
@@ -49,7 +55,8 @@ def show_links(task: Any, before: Mapping[str, str], now: Mapping[str, str]) -> 
 
 
 def _resolved(url: str, task: Any) -> str:
-    return tensorboard_link(task) if url == THROUGH_AIRFLOW else url
+    address = {name: getattr(task, name) for name in ("dag_id", "run_id", "task_id", "map_index")}
+    return page_url(url.removeprefix(_PAGE), **address) if url.startswith(_PAGE) else url
 
 
 def _link_key(key: str) -> str:

@@ -60,10 +60,6 @@ class Channel(ABC):
         """Return the roles that the controller has to stop, and the seconds that each gets after the others' end."""
         return {}
 
-    @abstractmethod
-    def needs_status_kept(self, has_failed: bool) -> bool:
-        """Tell whether the record must keep a replica's status from the cluster, since no report will have it."""
-
     def phase_times(self, entered: Callable[[Phase], float | None]) -> list[float | None]:
         """Return when a replica without a report began to stage and to train, as far as the job's phases show."""
         return [None, None]
@@ -115,9 +111,6 @@ class WorkspaceChannel(Channel):
         cache.update({keys[name]: report for name, report in reports.items()})
         return reports
 
-    def needs_status_kept(self, has_failed: bool) -> bool:
-        return has_failed
-
     def stop_lost_replicas(self, folder: LaunchDir) -> None:
         with contextlib.suppress(OSError):
             folder.store.write(folder.failed, b"")
@@ -156,9 +149,6 @@ class PodChannel(Channel):
             if ends_with_leader and not job.bundles.agent
             else grace_periods
         )
-
-    def needs_status_kept(self, has_failed: bool) -> bool:
-        return True
 
     def phase_times(self, entered: Callable[[Phase], float | None]) -> list[float | None]:
         return [entered(Phase.STARTING), entered(Phase.RUNNING)]

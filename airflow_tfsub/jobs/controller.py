@@ -191,7 +191,7 @@ class JobController:
         decision = decide(record, job_status, now)
         is_pending = decision.phase in (Phase.QUEUED, Phase.STARTING)
         self.waiting = job_status.launch.reason if is_pending and job_status.launch else None
-        last_seen = record.last_seen | job_status.last_seen(channel_of(record.work))
+        last_seen = record.last_seen | job_status.last_seen()
         if decision.phase != record.phase or any(each.restarts for each in last_seen.values()):
             record = record.replace(last_seen=last_seen)
         if decision.phase == record.phase:

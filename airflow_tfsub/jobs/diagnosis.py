@@ -65,7 +65,7 @@ def is_knock_on_failure(replica: ReplicaInfo) -> bool:
 def diagnose(failed: list[ReplicaInfo]) -> Failure:
     first, *later = sorted(failed, key=lambda replica: (is_knock_on_failure(replica), _ended_at(replica)))
     kind, hint = _cause(first)
-    host = (first.status and first.status.host) or (first.report and first.report.host)
+    host = first.host
     parts = [f"{first.name}{f' on {host}' if host else ''} {_how_it_ended(first)}", hint]
     if first.lines:
         parts.append(f"Its last lines:\n{quoted(_error_lines(first.lines))}")

@@ -28,9 +28,10 @@ def failure(record: JobRecord, job_status: JobStatus, now: float) -> Failure | N
     reports = {replica.name: replica.report for replica in job_status.replicas if replica.report}
     for name, (heartbeat, since) in silent(record, job_status, now).items():
         if now - since > TIMEOUTS.silence:
+            host = next(each.host for each in job_status.replicas if each.name == name)
             return Failure.of(
                 ReplicaFailed,
-                f"{name} on {reports[name].host} has sent no heartbeat for {now - heartbeat:.0f} s. Its host is "
+                f"{name} on {host} has sent no heartbeat for {now - heartbeat:.0f} s. Its host is "
                 "frozen, or cut off from the workspace.",
             )
     limit = record.work.spec.stall_timeout

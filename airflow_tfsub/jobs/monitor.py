@@ -16,7 +16,6 @@ from airflow_tfsub.jobs.retry import RetryWindow
 from airflow_tfsub.jobs.tensorboard import TensorBoardLaunch
 from airflow_tfsub.jobs.usage import describe_usage
 from airflow_tfsub.remote.fs.store import join
-from airflow_tfsub.remote.protocol.tokens import THROUGH_AIRFLOW
 
 # A quiet job's poll interval, as a fraction of the time for which it has been quiet.
 IDLE_FRACTION = 0.2
@@ -58,7 +57,8 @@ class JobMonitor:
         self._announced: tuple[int, Phase | None] = (0, None)  # the attempt and the phase that were last logged
         self._announced_reason: str | None = None
         self._announced_tensorboard = 0  # the last attempt whose TensorBoard was logged
-        self.links: dict[str, str] = {}
+        self.cluster_url: str | None = None  # of the cluster's own page for the launch
+        self.has_tensorboard: bool | None = None  # whether one runs, once that is known
         self._relay_at = 0.0
 
     @property
@@ -117,19 +117,19 @@ class JobMonitor:
 
     def _announce_tensorboard(self, record: JobRecord) -> None:
         tensorboard = TensorBoardLaunch.of(self._job.cluster, record)
+        if tensorboard and record.phase == Phase.ENDED:
+            self.has_tensorboard = bool(tensorboard.url())
         is_expected = record.phase != Phase.SUBMITTING and not record.failure
         if tensorboard and is_expected and self._announced_tensorboard < record.attempt:
             with contextlib.suppress(Unavailable):
                 if announcement := tensorboard.announcement():
-                    url = tensorboard.url() or ""
-                    self.links["tensorboard"] = THROUGH_AIRFLOW if url and tensorboard.token_file.load() else url
-                    self._announced_tensorboard = record.attempt
+                    self.has_tensorboard, self._announced_tensorboard = bool(tensorboard.url()), record.attempt
                     self._emit(announcement)
 
     def _announce(self, record: JobRecord) -> None:
         handle, (last_attempt, last_phase) = record.receipt, self._announced
         if handle and self._job.cluster.backend.link_title:
-            self.links["cluster"] = handle.url
+            self.cluster_url = handle.url
         if (record.attempt, record.phase) != self._announced and record.phase in (*_ACTIVE, Phase.STOPPING):
             is_new_launch = last_attempt != record.attempt or last_phase == Phase.SUBMITTING
             where = f", as {handle.id} ({handle.url})" if handle and is_new_launch else ""

@@ -80,7 +80,7 @@ class PreparedJob:
 
 @dataclass(frozen=True)
 class LastSeen:
-    """A replica's last status from the cluster, kept where no report has it because the cluster soon forgets."""
+    """A replica's last status from the cluster, which soon forgets it."""
 
     host: str | None
     exit_code: int | None

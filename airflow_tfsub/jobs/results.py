@@ -87,6 +87,15 @@ def tidy(cluster: ClusterContext, record: JobRecord) -> None:
         cluster.workspace.store.delete(paths.snapshots_folder(cluster, record.name))
 
 
+def has_checkpoint(cluster: ClusterContext, record: JobRecord) -> bool:
+    """Tell whether a job has left a checkpoint, as a snapshot or in its own folder."""
+    if not record.work.kind.keeps_checkpoints:
+        return False
+    uri = _kept_path(cluster, record, "checkpoint_path", record.attempt)
+    is_there = uri and paths.is_readable(cluster, record.work.spec, uri) and _holds_files(cluster, uri)
+    return bool(is_there) or _holds_files(cluster, paths.snapshots_folder(cluster, record.name))
+
+
 def log_folders(cluster: ClusterContext, record: JobRecord) -> list[tuple[Store, str]]:
     """Return the log folders of all attempts that Airflow can read."""
     uris = filter(None, (_kept_path(cluster, record, "log_dir", attempt) for attempt in range(1, record.attempt + 1)))

@@ -9,7 +9,7 @@ from airflow_tfsub.backends.cluster import ClusterContext
 from airflow_tfsub.backends.output import last_lines
 from airflow_tfsub.backends.status import LaunchStatus, ReplicaStatus, State
 from airflow_tfsub.errors import Unavailable
-from airflow_tfsub.jobs.channels import Channel, ReportCache, channel_of
+from airflow_tfsub.jobs.channels import ReportCache, channel_of
 from airflow_tfsub.jobs.paths import attempt_files
 from airflow_tfsub.jobs.record import JobRecord, LastSeen
 from airflow_tfsub.remote.protocol.report import ENDED, RUNNING, STOPPED, Report
@@ -28,6 +28,11 @@ class ReplicaInfo:
     report: Report | None = None
     status: ReplicaStatus | None = None
     lines: list[str] = field(default_factory=list)  # the end of its output, if it has failed
+
+    @property
+    def host(self) -> str | None:
+        """Its machine by the cluster's name for that, or else the address at which its peers reach it."""
+        return (self.status and self.status.host) or (self.report and self.report.host) or None
 
     @property
     def started(self) -> bool:
@@ -60,12 +65,12 @@ class JobStatus:
     replicas: list[ReplicaInfo]
     unavailable: str | None = None  # why `launch` is None
 
-    def last_seen(self, channel: Channel) -> dict[str, LastSeen]:
-        """Return the replicas' statuses that the record must keep."""
+    def last_seen(self) -> dict[str, LastSeen]:
+        """Return the replicas' statuses for the record to keep. Of a large job, those that have failed come first."""
         kept = [
             (each.name, LastSeen(status.host, status.exit_code, status.reason, status.restarts, each.failed))
-            for each in self.replicas
-            if (status := each.status) and channel.needs_status_kept(each.failed)
+            for each in sorted(self.replicas, key=lambda each: not each.failed)
+            if (status := each.status)
         ]
         return dict(kept[:MAX_LAST_SEEN])
 

@@ -1,10 +1,11 @@
 """Each of a script's metrics over its steps, thinned out so that any number of them fits in memory."""
 
 import collections
+import math
 from collections.abc import Iterable
 
 from airflow_tfsub.models.events import scalars
-from airflow_tfsub.models.metrics import histories, own_files
+from airflow_tfsub.models.metrics import histories, own_files, shortest_decimal
 from airflow_tfsub.remote.fs.store import ReadableStore
 
 MAX_POINTS = 600
@@ -30,15 +31,18 @@ class _Curve:
             self.points, self._stride, self._count = self.points[::2], self._stride * 2, 0
 
 
-def read_curves(folders: Iterable[tuple[ReadableStore, str]], since: float = 0) -> dict[str, list[Point]]:
-    """Read the attempts' log folders, given oldest first. Events win over a metrics.json, which has no steps."""
+def read_curves(
+    folders: Iterable[tuple[ReadableStore, str]], since: float = 0, until: float = math.inf
+) -> dict[str, list[Point]]:
+    """Read the files of a period in the attempts' log folders, given oldest first. Events win over a metrics.json."""
     curves, listed = collections.defaultdict[str, _Curve](_Curve), {}
     for store, uri in folders:
-        files = sorted(own_files(store, uri, since), key=lambda file: file.modified)
+        files = [file for file in own_files(store, uri, since) if file.modified <= until]
+        files.sort(key=lambda file: file.modified)
         for scalar in scalars(store, uri, files):
             curves[scalar.name].add(scalar.step, scalar.value)
         listed.update(histories(store, uri, files))
     for name in listed.keys() - curves.keys():
         for step, value in enumerate(listed[name], 1):
             curves[name].add(step, value)
-    return {name: curves[name].points for name in sorted(curves)}
+    return {name: [(step, shortest_decimal(value)) for step, value in curves[name].points] for name in sorted(curves)}

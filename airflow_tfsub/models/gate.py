@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from airflow_tfsub.models.metrics import Metrics
+from airflow_tfsub.models.metrics import Metrics, shortest_decimal
 from airflow_tfsub.models.saved_model import Signatures
 from airflow_tfsub.models.summary import ModelSummary
 from airflow_tfsub.spec.export import Threshold
@@ -66,7 +66,8 @@ def _unmet(
         for other, metrics in served if threshold.relative else ():
             if (theirs := metrics.get(name)) is None:
                 yield _why_not_compared(name, new, other)
-            elif not threshold.holds(value, theirs):
+            # A stored version may have a float32's full digits.
+            elif not threshold.holds(shortest_decimal(value), shortest_decimal(theirs)):
                 yield (
                     f"{name} is {value:.10g} and must be {threshold}, which is {threshold.bound(theirs):.10g}: version "
                     f"{other.version} has {theirs:.10g}{' on the same rows' * new.was_evaluated(name)}."

@@ -67,12 +67,26 @@ def given_metrics(data: Mapping[str, object]) -> Metrics:
     return lacking | {name: each[-1] if math.isfinite(each[-1]) else None for name, each in _flatten(data, "")}
 
 
+def format_metric(value: float | None, digits: int = 6) -> str:
+    """Return a number with about this many digits, and with more where rounding would make it look like a round one.
+
+    So 0.9499999 does not read 0.95 beside a threshold of 0.95.
+    """
+    if value is None or not math.isfinite(value):
+        return "NaN"
+    if value == int(value) and abs(value) < 1e15:
+        return f"{int(value):,}"
+    # With "#", trailing zeros stay.
+    precise = (each for each in range(digits, 10) if not f"{value:#.{each}g}".partition("e")[0].endswith(("0", ".")))
+    return f"{value:.{next(precise, max(digits, 10))}g}"
+
+
 def shortest_decimal(value: float) -> float:
-    """Return the shortest decimal with the same float32 bits. Events hold float32, in which 0.9 is less than 0.9."""
+    """Return the shortest decimal with the same float32 bits. Keras's metrics are float32, whose 0.9 is below 0.9."""
     with contextlib.suppress(OverflowError):
         bits = struct.pack("f", value)
         shorter = (float(f"{value:.{digits}g}") for digits in range(6, 10))
-        if struct.unpack("f", bits)[0] == value:
+        if struct.unpack("f", bits)[0] == value and math.isfinite(value) and value % 1:
             return next(each for each in shorter if struct.pack("f", each) == bits)
     return value
 
@@ -89,5 +103,6 @@ def _flatten(data: Mapping[str, object], prefix: str) -> Iterator[tuple[str, lis
 
 def _number(value: object) -> float | None:
     with contextlib.suppress(ValueError, OverflowError):
-        return float(value) if isinstance(value, int | float | str) and not isinstance(value, bool) else None
+        if isinstance(value, int | float | str) and not isinstance(value, bool):
+            return shortest_decimal(float(value))
     return None

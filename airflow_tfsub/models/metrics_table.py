@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from airflow_tfsub.models.metrics import Metrics
+from airflow_tfsub.models.metrics import Metrics, format_metric
 from airflow_tfsub.models.summary import ModelSummary
 
 METRICS_SHOWN = 40
@@ -28,8 +28,7 @@ def side_by_side(
 
 
 def _shown(metrics: Metrics, name: str) -> str:
-    value = metrics.get(name)
-    return "-" if name not in metrics else "NaN" if value is None else f"{value:.6g}"
+    return format_metric(metrics[name]) if name in metrics else "-"
 
 
 def _intervals(names: list[str], new: ModelSummary, served: ModelSummary) -> list[str]:

@@ -109,13 +109,16 @@ class Repository:
 
     def manifest(self, name: str, version: int) -> ModelManifest | None:
         """Return a version's manifest, or None for a version that somebody put there by hand."""
-        return self._manifest_in(self.uri(name, version))
+        return self.manifest_in(self.uri(name, version))
 
     def rejected(self, name: str) -> list[ModelManifest]:
         """Return the manifests of the rejected exports, oldest first."""
-        root = join(self._workspace.models, name, REJECTED)
-        manifests = (self._manifest_in(join(root, folder)) for folder in self._workspace.folders(root))
+        manifests = map(self.manifest_in, self.rejected_folders(name))
         return sorted(filter(None, manifests), key=lambda manifest: manifest.exported_at)
+
+    def rejected_folders(self, name: str) -> list[str]:
+        root = join(self._workspace.models, name, REJECTED)
+        return [join(root, folder) for folder in self._workspace.folders(root)]
 
     def published(self, name: str, export_id: str, besides: Collection[int] = ()) -> ModelManifest | None:
         found = (self.manifest(name, version) for version in reversed(self.versions(name)) if version not in besides)
@@ -160,7 +163,7 @@ class Repository:
     def reject(self, manifest: ModelManifest, source: ReadableStore) -> str:
         """Store a rejected model where no server looks, and return its URI. It is listed once it has its manifest."""
         uri = self.rejected_uri(manifest)
-        if not self._manifest_in(uri):
+        if not self.manifest_in(uri):
             copy_tree(source, manifest.source, self._store, uri, _NOT_COPIED)
         self._store.write(join(uri, MANIFEST), manifest.to_bytes())
         return uri
@@ -209,7 +212,7 @@ class Repository:
             self._store.stat(join(uri, name)) for name in (GRAPH, SUCCESS_MARKER)
         )
 
-    def _manifest_in(self, folder: str) -> ModelManifest | None:
+    def manifest_in(self, folder: str) -> ModelManifest | None:
         uri = join(folder, MANIFEST)
         try:
             return ModelManifest.from_bytes(self._store.read(uri), uri)

@@ -12,11 +12,10 @@ from airflow.sdk import Context
 from airflow.sdk.exceptions import AirflowSkipException
 
 from airflow_tfsub.errors import ModelRejected, SpecError
-from airflow_tfsub.integrations import assets, xcoms
+from airflow_tfsub.integrations import assets, used_connections, xcoms
 from airflow_tfsub.integrations.airflow_internals import is_being_expanded, push_xcom_to_database
 from airflow_tfsub.jobs.kinds.convert import CONVERT, CONVERT_KERAS
 from airflow_tfsub.operators.arguments import Location, Options, Templated, without_templates
-from airflow_tfsub.operators.base import airflow_errors
 from airflow_tfsub.operators.model_job import ModelJobOperator
 from airflow_tfsub.spec.base import LATER
 from airflow_tfsub.spec.export import SAVED_MODEL, ExportSpec
@@ -99,7 +98,7 @@ class ModelExportOperator(ModelJobOperator):
         from airflow_tfsub.release import conversion
 
         began, folder = time.time(), self.dag_folder or "."
-        with airflow_errors():
+        with self.showing_errors(context):
             given, cluster = self.arguments(), self.with_retries(self.cluster)
             cluster.workspace.require("conn_id", "the model repository needs")
             source = self.with_retries(lambda: self.model_source(cluster))
@@ -141,7 +140,9 @@ class ModelExportOperator(ModelJobOperator):
             dataclasses.asdict(self.with_retries(lambda: self.origin(context, cluster))),
         )
         folder, date = self.dag_folder or ".", data_date(context["dag_run"])
-        push_xcom_to_database(context["ti"], xcoms.MODELS_KEY, self.conn_id)
+        used_connections.remember(self.conn_id, self.dag_id)
+        job = (model.get("trained_by") or model.get("job")) if isinstance(model, Mapping) else None
+        note = {"format_version": 1, "conn_id": self.conn_id, "name": given["name"], "job": job}
         tracker = self.tracker(cluster)
         mlflow = tracker.choose(self.model.get("mlflow") if isinstance(self.model, Mapping) else None)
         try:
@@ -149,10 +150,12 @@ class ModelExportOperator(ModelJobOperator):
                 lambda: export_model(cluster, given, folder, run, date, stores, self.emit, mlflow)
             )
         except ModelRejected as error:
+            push_xcom_to_database(context["ti"], xcoms.EXPORT_KEY, note)
             context["ti"].xcom_push(xcoms.REJECTION_KEY, error.details)
             if ExportSpec.parse(given).on_reject == "skip":
                 raise AirflowSkipException(str(error)) from None
             raise
+        push_xcom_to_database(context["ti"], xcoms.EXPORT_KEY, note | {"version": result["version"]})
         self.log.info("Published %(name)s version %(version)s at %(uri)s", result)
         self._result = result
         if mlflow:

@@ -15,7 +15,7 @@ from airflow_tfsub.bundle import function
 from airflow_tfsub.errors import JobFailed, ScriptCannotRun, SpecError
 from airflow_tfsub.integrations.airflow_internals import is_being_expanded
 from airflow_tfsub.operators.arguments import RENAMED
-from airflow_tfsub.operators.base import airflow_errors, with_task_id
+from airflow_tfsub.operators.base import with_task_id
 from airflow_tfsub.operators.train import TFTrainOperator
 from airflow_tfsub.spec.job import JobSpec
 
@@ -48,7 +48,7 @@ class FunctionOperator(DecoratedOperator, TFTrainOperator):
         return spec.model_copy(update={"files": {**spec.files, function.PACKAGE: self._package}}), folder
 
     def execute(self, context: Context) -> Any:
-        with airflow_errors(), tempfile.TemporaryDirectory() as self._package:
+        with self.showing_errors(context), tempfile.TemporaryDirectory() as self._package:
             # Pass only the context values that the function names, since most of them are not JSON.
             named = list(inspect.signature(self.python_callable).parameters)[len(self.op_args) :]
             kwargs = {name: value for name, value in context.items() if name in named} | dict(self.op_kwargs)

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from airflow.sdk import Context
 
 from airflow_tfsub.errors import SpecError
+from airflow_tfsub.integrations import used_connections
 from airflow_tfsub.integrations.masking import masked, secrets_in
 from airflow_tfsub.integrations.xcoms import JOB_LINKS
 from airflow_tfsub.jobs.kinds.base import JobKind
 from airflow_tfsub.jobs.kinds.train import TRAIN
 from airflow_tfsub.operators.arguments import Command, Duration, Location, Templated
-from airflow_tfsub.operators.base import airflow_errors
 from airflow_tfsub.operators.launching import LaunchingOperator
 from airflow_tfsub.spec.job import JobSpec
 
@@ -84,7 +84,7 @@ class JobOperator(LaunchingOperator):
 
     def execute(self, context: Context) -> dict[str, Any]:
         began, folder = time.time(), self.dag_folder or "."
-        with airflow_errors():
+        with self.showing_errors(context):
             cluster = self.with_retries(self.cluster)
             return self.run_job(context, cluster, self.KIND, lambda: self.read_spec(context, cluster, folder), began)
 
@@ -103,6 +103,7 @@ class JobOperator(LaunchingOperator):
         from airflow_tfsub.triggers.waiters import JobWaiter
 
         this_try = self.this_try(context)
+        used_connections.remember(self.conn_id, self.dag_id)
 
         def prepare() -> PreparedJob:
             work = with_warm_start(cluster.workspace, prepare_job(cluster, *read_spec(), kind))

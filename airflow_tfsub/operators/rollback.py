@@ -7,9 +7,9 @@ from typing import Any
 
 from airflow.sdk import Context
 
+from airflow_tfsub.integrations import used_connections
 from airflow_tfsub.integrations.xcoms import SERVICE_LINKS
 from airflow_tfsub.operators.arguments import Duration, Options, Templated
-from airflow_tfsub.operators.base import airflow_errors
 from airflow_tfsub.operators.service import waiter_of
 from airflow_tfsub.operators.waiting import WaitingOperator
 from airflow_tfsub.spec.sensors import ServiceChoice
@@ -46,9 +46,10 @@ class ModelRollbackOperator(WaitingOperator):
         from airflow_tfsub.serving.rollouts import roll_back
 
         began = time.time()
-        with airflow_errors():
+        with self.showing_errors(context):
             spec = ServiceChoice.parse(self.arguments())
             self.follow_connection(self.name)
+            used_connections.remember(self.conn_id, self.dag_id)
             service = ServiceController(self.with_retries(self.cluster), spec.name)
             requester = self.with_retries(lambda: self.origin(context, service.cluster)).prefix
             undo = self.name.get("version") if isinstance(self.name, dict) else None

@@ -8,10 +8,10 @@ from typing import Any
 
 from airflow.sdk import Context
 
+from airflow_tfsub.integrations import used_connections
 from airflow_tfsub.integrations.masking import secrets_in
 from airflow_tfsub.integrations.xcoms import SERVICE_LINKS
 from airflow_tfsub.operators.arguments import Command, Location, Options, Templated
-from airflow_tfsub.operators.base import airflow_errors
 from airflow_tfsub.operators.service import ServiceOperator, connection_token, waiter_of
 from airflow_tfsub.spec.service import ServiceSpec
 
@@ -22,7 +22,8 @@ class ModelServeOperator(ServiceOperator):
     The service outlives the task. The result has its `version` and `endpoints`. With `wait=False` the task ends at
     once, and a ModelServeSensor takes its output.
 
-    :param model: An export's output, `{"name": ..., "version": ...}`, or a name for its newest version. Required.
+    :param model: An export's output, `{"name": ..., "version": ...}`, or a name for its newest version that has not
+        been rolled back. Required.
     :param replicas: How many servers run. Default: 1.
     :param server: `auto`, `builtin` or `tensorflow_serving`. See docs/serving.md#servers. Default: `auto`.
     :param batching: Let the built-in server join requests into batches. See docs/server.md#batching. Default: true.
@@ -72,8 +73,9 @@ class ModelServeOperator(ServiceOperator):
         from airflow_tfsub.serving.rollouts import serve
 
         began, folder = time.time(), self.dag_folder or "."
-        with airflow_errors():
+        with self.showing_errors(context):
             spec = ServiceSpec.parse(self.arguments())
+            used_connections.remember(self.conn_id, self.dag_id)
             service = ServiceController(self.with_retries(self.cluster), spec.name or spec.model.name)
             requester = self.with_retries(lambda: self.origin(context, service.cluster)).prefix
             rollout = self.with_retries(

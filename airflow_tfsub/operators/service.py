@@ -52,7 +52,9 @@ def connection_token(spec: StandingServiceSpec) -> str | None:
     return token_in(spec.token_conn_id) if spec.token_conn_id else None
 
 
-def waiter_of(conn_id: str, service: str, rollout: Rollout, wait: bool = True) -> Waiter:
+def waiter_of(
+    conn_id: str, service: str, rollout: Rollout, wait: bool = True, runs: dict[str, str] | None = None
+) -> Waiter:
     from airflow_tfsub.triggers.waiters import ServiceWaiter
 
     return ServiceWaiter(
@@ -62,4 +64,6 @@ def waiter_of(conn_id: str, service: str, rollout: Rollout, wait: bool = True) -
         rollout=rollout.id,
         owns_rollout=True,
         until_submitted=not wait,
+        model=rollout.replicas.model or None,
+        runs=runs or {},
     )

@@ -11,7 +11,6 @@ from airflow.sdk import Context
 from airflow_tfsub.integrations.masking import secrets_in
 from airflow_tfsub.integrations.xcoms import Link
 from airflow_tfsub.operators.arguments import Location, Options, Templated
-from airflow_tfsub.operators.base import airflow_errors
 from airflow_tfsub.operators.service import ServiceOperator, connection_token, waiter_of
 from airflow_tfsub.spec.service import TensorBoardSpec
 
@@ -36,12 +35,14 @@ class TensorBoardOperator(ServiceOperator):
     def execute(self, context: Context) -> dict[str, Any]:
         from airflow_tfsub.serving.controller import ServiceController
         from airflow_tfsub.serving.rollouts import add_tensorboard_runs
+        from airflow_tfsub.serving.targets import tensorboard_runs
 
         began, folder = time.time(), self.dag_folder or "."
-        with airflow_errors():
+        with self.showing_errors(context):
             spec = TensorBoardSpec.parse(self.arguments())
             service, token = ServiceController(self.with_retries(self.cluster), spec.name), connection_token(spec)
             rollout = self.with_retries(
                 lambda: add_tensorboard_runs(service, spec, folder, secrets_in([spec]), token, self.dag_id)
             )
-            return self.wait_for(waiter_of(self.conn_id, spec.name, rollout, self.wait), context, began)
+            runs = tensorboard_runs(service.cluster, spec, folder)
+            return self.wait_for(waiter_of(self.conn_id, spec.name, rollout, self.wait, runs), context, began)

@@ -14,6 +14,9 @@ from airflow.sdk.exceptions import AirflowRescheduleException, AirflowSensorTime
 
 from airflow_tfsub import errors
 from airflow_tfsub.errors import JobInterrupted, TfsubError, Unavailable
+from airflow_tfsub.integrations.airflow_internals import push_xcom_to_database
+from airflow_tfsub.integrations.masking import masked
+from airflow_tfsub.integrations.xcoms import ERROR_KEY
 from airflow_tfsub.operators.base import RETRY_SECONDS, STOPPED, TfsubOperator, airflow_errors
 
 if TYPE_CHECKING:
@@ -52,6 +55,18 @@ class WaitingOperator(TfsubOperator):
     def limits(self) -> dict[str, float]:
         """Return the task's time limits in seconds from its start, by the argument that sets each."""
         return {"execution_timeout": self.execution_timeout.total_seconds()} if self.execution_timeout else {}
+
+    @contextlib.contextmanager
+    def showing_errors(self, context: Context) -> Iterator[None]:
+        """Translate errors for Airflow, and leave one that comes before any wait for the task's TensorFlow tab."""
+        with airflow_errors():
+            try:
+                yield
+            except (TfsubError, OSError) as error:
+                if self._waiter is None:
+                    note = {"format_version": 1, "kind": type(error).__name__, "message": masked(str(error))}
+                    push_xcom_to_database(context.get("ti"), ERROR_KEY, note)
+                raise
 
     def wait_for(self, waiter: Waiter, context: Context, began: float) -> dict[str, Any]:
         """Poll a waiter until it has a result. A deferrable task polls once, and then defers."""

@@ -1,8 +1,8 @@
-"""Find which versions of a model the workspace's services use, and list or remove versions accordingly."""
+"""Find which versions of a model the workspace's services use, and remove the versions that none needs."""
 
 import time
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Self
 
 from airflow_tfsub.models.repository import ModelManifest, Repository
 from airflow_tfsub.serving.planning import launch_folder
@@ -28,7 +28,7 @@ class Usage:
                 (usage.served if record.live else usage.stopped)[record.name] = record.target.version
             if record.model == model and record.earlier:
                 usage.previous[record.name] = record.earlier[-1].version
-            if record.rollout and record.rollout.replicas.model == model and not _has_failed(workspace, record):
+            if record.rollout and record.rollout.replicas.model == model and not has_failed(workspace, record):
                 usage.coming[record.name] = record.rollout.version
         return usage
 
@@ -41,7 +41,7 @@ class Usage:
         return any(version in each.values() for each in (self.served, self.coming, self.previous, self.stopped))
 
 
-def _has_failed(workspace: Workspace, record: ServiceRecord) -> bool:
+def has_failed(workspace: Workspace, record: ServiceRecord) -> bool:
     """Tell whether the rollout has failed. The record does not show that if nobody has waited for it."""
     rollout = record.rollout
     assert rollout is not None
@@ -64,24 +64,3 @@ def retain(workspace: Workspace, manifest: ModelManifest, keep: int) -> list[int
         if other.export_id != manifest.export_id:
             repository.remove(repository.rejected_uri(other))
     return removed
-
-
-def catalogue(workspace: Workspace, name: str, newest: int | None = None) -> list[dict[str, Any]]:
-    """List a model's versions and then its rejected candidates, each newest first.
-
-    With `newest`, only that many of each are listed, and the versions that a service uses.
-    """
-    repository, usage = Repository(workspace), Usage.of(workspace, name)
-
-    def row(version: int | None, uri: str, manifest: ModelManifest | None) -> dict[str, Any]:
-        roles = {"served_by": usage.served, "rolling_out_to": usage.coming, "previous_of": usage.previous}
-        facts = manifest.model_dump() if manifest else {}
-        keys = ("exported_at", "run_at", "metrics", "run", "job", "source", "reasons")
-        services = {role: [s for s, number in used.items() if number == version] for role, used in roles.items()}
-        require = {metric: list(map(str, each)) for metric, each in manifest.gate.require.items()} if manifest else {}
-        basics = {"name": name, "version": version, "uri": uri, "require": require}
-        return {**basics, **services, **{key: facts.get(key) for key in keys}}
-
-    versions, rejected = repository.versions(name, newest, usage)[::-1], repository.rejected(name)[::-1][:newest]
-    rows = [row(number, repository.uri(name, number), repository.manifest(name, number)) for number in versions]
-    return rows + [row(None, repository.rejected_uri(each), each) for each in rejected]

@@ -12,7 +12,6 @@ from airflow.sdk import BaseSensorOperator, Context, PokeReturnValue
 from airflow.sdk.exceptions import AirflowSkipException, AirflowTaskTimeout
 
 from airflow_tfsub.errors import TfsubError
-from airflow_tfsub.operators.base import airflow_errors
 from airflow_tfsub.operators.waiting import WaitingOperator
 
 if TYPE_CHECKING:
@@ -41,7 +40,7 @@ class WaiterSensor(WaitingOperator, BaseSensorOperator):
 
     def execute(self, context: Context) -> Any:
         began = time.time()
-        with airflow_errors(), self._skipping_soft_failures():
+        with self.showing_errors(context), self._skipping_soft_failures():
             waiter = self.with_retries(lambda: self.make_waiter(context))
             waiter.interval = self.poke_interval
             if self.deferrable:

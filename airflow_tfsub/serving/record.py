@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from airflow_tfsub.backends.names import launch_name
+from airflow_tfsub.bundle.bundle_store import hash_of
 from airflow_tfsub.bundle.runtime import Bundles
 from airflow_tfsub.errors import ServiceFailed, TfsubError
 from airflow_tfsub.remote.fs.store import join, random_id
@@ -65,7 +66,9 @@ class ServiceLaunch:
         """Tell whether two launches have the same settings. An upgraded agent or built-in server forces no move."""
 
         def settings(each: ServiceLaunch) -> object:
-            bundles = dataclasses.replace(each.bundles, agent="")
+            # Large code has the same hash whether it is stored whole or in parts.
+            code = each.bundles.code and hash_of(each.bundles.code)
+            bundles = dataclasses.replace(each.bundles, agent="", code=code, code_parts=())
             return each.kind, each.model, each.pinned, each.access, each.spec.model_dump(), bundles
 
         return settings(self) == settings(other)
@@ -111,6 +114,7 @@ class ServiceRecord(Record):
     submitted: str = ""  # the last launch whose submit has completed
     deadline: float = 0  # of the newest rollout
     failures: dict[str, Failure] = {}  # by rollout
+    failed_versions: list[tuple[str, int]] = []  # each model and version whose last rollout has failed
     exposed: bool = True  # the cluster's name for the service leads to `live`
     settled_at: float = 0  # when that change has reached the clients
     retired: list[str] = []  # launches that have yet to be stopped
@@ -151,6 +155,8 @@ class ServiceRecord(Record):
             request=rollout.id,
             earlier=[each for each in earlier if each.version != rollout.version][-MAX_HISTORY:],
             withdrawn=[each for each in withdrawn if each != rollout.version][-MAX_HISTORY:],
+            failed_versions=self._other_failed_versions(rollout),
+            canaries={key: each for key, each in self.canaries.items() if same_model or each["rollout"] == rollout.id},
             rollout=None,
             exposed=False,
         )
@@ -165,10 +171,15 @@ class ServiceRecord(Record):
         elif target and (self.live or rollout.displaced):
             after = f"Version {target.version} {'stays in service' if self.live else 'is started again'}."
         record = self.given_up(kind, f"Service {self.name} did not {what}. {after}".strip() + f"\n{problem}")
+        failed_versions = [*self._other_failed_versions(rollout), (rollout.replicas.model, rollout.version)]
+        record = record.replace(failed_versions=failed_versions[-MAX_HISTORY:])
         if rollout.displaced and target:
             restore = Rollout(random_id(), rollout.displaced.anew(), target, seconds)
             return record.replace(rollout=restore, deadline=time.time() + seconds)
         return record
+
+    def _other_failed_versions(self, rollout: Rollout) -> list[tuple[str, int]]:
+        return [each for each in self.failed_versions if each != (rollout.replicas.model, rollout.version)]
 
     def given_up(self, kind: type[TfsubError], message: str) -> ServiceRecord:
         assert self.rollout is not None

@@ -8,6 +8,7 @@ from airflow_tfsub.remote.protocol.placeholders import (
     GROUPS,
     NAME_PATTERN,
     NAMED_PATTERN,
+    PERCENT,
     PLACEHOLDER_PATTERN,
     PLACEHOLDERS,
 )
@@ -37,7 +38,7 @@ def parse_command(value: object, known: tuple[str, ...] = PLACEHOLDERS) -> Comma
 
 def check_placeholders(text: str, known: tuple[str, ...] = PLACEHOLDERS) -> None:
     """Reject misspelt placeholders, but accept other uses of %, such as `date +%Y%m%d` or "%05d_%s"."""
-    rest = re.sub(f"%({'|'.join(known)}|{NAMED_PATTERN})%", " ", text)
+    rest = re.sub(f"%({'|'.join(known)}|{NAMED_PATTERN}|{PERCENT})%", " ", text)
     for group, name in re.findall(rf"%([A-Za-z_]+)\.({NAME_PATTERN})%", rest):
         if near := difflib.get_close_matches(group.lower(), GROUPS, n=1, cutoff=0.7):
             raise ValueError(f'"%{group}.{name}%" is not a placeholder. Did you mean "%{near[0]}.{name}%"?')
@@ -53,7 +54,8 @@ def check_placeholders(text: str, known: tuple[str, ...] = PLACEHOLDERS) -> None
 
 
 def uses(command: Command, placeholder: str) -> bool:
-    return any(f"%{placeholder}%" in part for part in ([command] if isinstance(command, str) else command))
+    parts = [command] if isinstance(command, str) else command
+    return any(placeholder in PLACEHOLDER_PATTERN.findall(part) for part in parts)
 
 
 def named_placeholders(command: Command) -> list[list[str]]:

@@ -21,9 +21,8 @@ from airflow_tfsub.jobs.monitor import JobMonitor
 from airflow_tfsub.jobs.record import Phase
 from airflow_tfsub.jobs.retry import RetryWindow
 from airflow_tfsub.remote.fs.store import is_data, is_moving, join
-from airflow_tfsub.remote.protocol.plan import BUILTIN, TENSORBOARD, TENSORFLOW_SERVING
+from airflow_tfsub.remote.protocol.plan import TENSORBOARD
 from airflow_tfsub.remote.protocol.records import from_fields
-from airflow_tfsub.remote.protocol.tokens import THROUGH_AIRFLOW
 from airflow_tfsub.serving.canary import described
 from airflow_tfsub.serving.controller import ServiceController
 from airflow_tfsub.spec.service import TOKEN_AUTH
@@ -174,7 +173,10 @@ class JobWaiter(Waiter):
         try:
             result = self._monitor.poll()
         finally:
-            self.links.update(self._monitor.links)
+            if self._monitor.cluster_url:
+                self.links["cluster"] = self._monitor.cluster_url
+            if self._monitor.has_tensorboard is not None:
+                self.links["tensorboard"] = xcoms.TO_TENSORBOARD if self._monitor.has_tensorboard else ""
         return result and {**result, "conn_id": self.conn_id}
 
     def give_up(self, why: str) -> None:
@@ -195,21 +197,24 @@ class ServiceWaiter(Waiter):
     rollout: str | None = None
     owns_rollout: bool = False
     until_submitted: bool = False
+    model: str | None = None
+    runs: dict[str, str] = field(default_factory=dict)  # the folders that its task has given a TensorBoard, by label
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._announced: str | None = None
 
     def publish_xcom(self, task: Any) -> None:
-        value = {"format_version": 1, "conn_id": self.conn_id, "service": self.service}
+        value: dict[str, Any] = {"format_version": 1, "conn_id": self.conn_id, "service": self.service}
+        value |= {"model": self.model, "version": self.version, "runs": self.runs}
         push_xcom_to_database(task, xcoms.SERVICE_KEY, value)
 
     def poll_once(self, emit: Emit) -> dict[str, Any] | None:
         service = ServiceController(self.cluster, self.service)
         result = service.poll(self.rollout, self.version)
         record = service.revisions.last_seen
-        if result or (record and record.live and "endpoint" not in self.links):
-            self.links["endpoint"] = _page_of(result or service.status())
+        if record and (launch := record.rollout.replicas if record.rollout else record.live):
+            self.links["endpoint"] = xcoms.TO_TENSORBOARD if launch.kind == TENSORBOARD else xcoms.TO_ENDPOINT
         if self.until_submitted and service.is_submitted(self.rollout):
             return {"name": self.service, "version": self.version, "rollout": self.rollout, "conn_id": self.conn_id}
         announcement = service.waiting and f"waits: {service.waiting}"
@@ -249,14 +254,6 @@ class PathWaiter(Waiter):
             if not any(map(is_data, names)) or is_moving(names):
                 return None
         return {"uri": self.uri} if target else None
-
-
-def _page_of(service: dict[str, Any]) -> str:
-    """Return the URL to link to. A model server has no page at its root."""
-    if service.get("server") == TENSORBOARD and service["auth"] == TOKEN_AUTH:
-        return THROUGH_AIRFLOW
-    path = f"/v1/models/{service['model']}" if service.get("server") in (BUILTIN, TENSORFLOW_SERVING) else "/"
-    return f"{service['endpoints'][0]}{path}" if service["endpoints"] else ""
 
 
 _KINDS: dict[str, type[Waiter]] = {"job": JobWaiter, "service": ServiceWaiter, "path": PathWaiter}

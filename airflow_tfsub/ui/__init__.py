@@ -1,1 +1,1 @@
-"""The TensorFlow tab and the Models page in Airflow's UI."""
+"""This provider's pages in Airflow's UI."""

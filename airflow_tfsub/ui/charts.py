@@ -1,45 +1,58 @@
 """The geometry of a line chart. A template draws it as SVG."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from airflow_tfsub.ui.formats import number
+from airflow_tfsub.models.metrics import format_metric
 
-# The plot within a picture of 380 by 170.
-LEFT, RIGHT, TOP, BOTTOM = 56, 370, 10, 146
+# The plot within a picture of 380 by 170. Its left edge depends on the labels.
+RIGHT, TOP, BOTTOM = 370, 10, 146
+# No character of a label is wider, in the picture's units.
+CHARACTER_WIDTH, LABEL_GAP = 7.2, 6
 MAX_CHARTS = 24
 
 Point = tuple[float, float]
 
 
 @dataclass(frozen=True)
-class Line:
-    """One series, in the picture's coordinates, with its last value."""
+class Series:
+    """One line or set of dots, with what the legend says of it."""
 
     name: str
-    points: list[Point]
-    last: float
+    points: Sequence[Point]
+    tone: str  # the CSS class that gives its colour
+    bold: float | None = None  # the figure beside its name
+    is_joined: bool = True
 
 
 @dataclass(frozen=True)
 class Chart:
-    """The lines of a chart, and the labels of its axes."""
+    """A chart in the picture's coordinates."""
 
-    lines: list[Line]
+    title: str
+    left: float
+    lines: list[tuple[Series, list[Point]]]
     levels: list[tuple[float, str]]  # the height and the label of each
-    ends: tuple[str, str]
+    ends: tuple[float, float]  # the least and the greatest x
 
 
-def chart(series: Mapping[str, Sequence[Point]], label: Callable[[float], str] = number) -> Chart:
-    """Lay out a chart. Non-finite values are not drawn, but still count as a line's last. `label` formats an x."""
-    finite = {name: [point for point in points if math.isfinite(point[1])] for name, points in series.items()}
-    xs = [x for points in series.values() for x, _ in points]
-    ys = [y for points in finite.values() for _, y in points] or [0]
-    across, up = _scale(min(xs), max(xs), LEFT, RIGHT), _scale(min(ys), max(ys), BOTTOM, TOP)
-    lines = [Line(name, [(across(x), up(y)) for x, y in finite[name]], series[name][-1][1]) for name in series]
-    levels = [(up(y), number(y)) for y in sorted({min(ys), min(ys) / 2 + max(ys) / 2, max(ys)})]
-    return Chart(lines, levels, (label(min(xs)), label(max(xs))))
+def chart(title: str, series: Sequence[Series]) -> Chart:
+    """Lay out a chart. Values that are not finite are not drawn."""
+    finite = [[point for point in each.points if math.isfinite(point[1])] for each in series]
+    xs = [x for each in series for x, _ in each.points]
+    ys = [y for points in finite for _, y in points] or [0]
+    labels = _labels(sorted({min(ys), min(ys) / 2 + max(ys) / 2, max(ys)}))
+    left = CHARACTER_WIDTH * max(map(len, labels.values())) + LABEL_GAP
+    across, up = _scale(min(xs), max(xs), left, RIGHT), _scale(min(ys), max(ys), BOTTOM, TOP)
+    lines = [(each, [(across(x), up(y)) for x, y in points]) for each, points in zip(series, finite, strict=True)]
+    return Chart(title, left, lines, [(up(y), label) for y, label in labels.items()], (min(xs), max(xs)))
+
+
+def _labels(levels: list[float]) -> dict[float, str]:
+    """Return each level's label, with as many digits as it takes to tell them apart."""
+    choices = ({level: format_metric(level, digits) for level in levels} for digits in range(4, 18))
+    return next(labels for labels in choices if len(set(labels.values())) == len(levels))
 
 
 def _scale(low: float, high: float, start: float, end: float) -> Callable[[float], float]:

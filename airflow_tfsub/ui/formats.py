@@ -1,13 +1,9 @@
-"""Numbers and times as the pages show them."""
+"""Times and values as the pages show them."""
 
-import math
+import json
 from datetime import UTC, datetime
 
-
-def number(value: float | None) -> str:
-    if value is None or not math.isfinite(value):
-        return "NaN"
-    return f"{value:,.0f}" if 1e3 <= abs(value) < 1e7 else f"{value:.4g}"
+from markupsafe import Markup
 
 
 def duration(seconds: float) -> str:
@@ -17,6 +13,12 @@ def duration(seconds: float) -> str:
     return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
 
 
-def moment(when: float | str) -> str:
-    parsed = datetime.fromisoformat(when) if isinstance(when, str) else datetime.fromtimestamp(when, UTC)
-    return f"{parsed.astimezone(UTC):%Y-%m-%d %H:%M} UTC"
+def moment(when: float | str, tag: str = "span") -> Markup:
+    """Return an element with a time in UTC, which the page's script rewrites in the time zone of Airflow's UI."""
+    parsed = (datetime.fromisoformat(when) if isinstance(when, str) else datetime.fromtimestamp(when)).astimezone(UTC)
+    return Markup('<{0} data-time="{1}">{2} UTC</{0}>').format(tag, parsed.isoformat(), f"{parsed:%Y-%m-%d %H:%M}")
+
+
+def value(given: object) -> str:
+    """Return a hyperparameter as the script got it."""
+    return given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)

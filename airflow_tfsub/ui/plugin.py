@@ -14,7 +14,7 @@ async def _pages(*call: Any) -> None:
 
 
 class TfsubPlugin(AirflowPlugin):
-    """Adds the TensorFlow tab and the Models page to Airflow's UI."""
+    """Adds the TensorFlow and Trials tabs, the Models page and the check of connections to Airflow's UI."""
 
     name = "tfsub"
     fastapi_apps = [{"name": "airflow-tfsub", "app": _pages, "url_prefix": PREFIX}]
@@ -24,6 +24,19 @@ class TfsubPlugin(AirflowPlugin):
             "destination": "task_instance",
             "url_route": "tensorflow",
             "href": f"{ROOT}/job?dag_id={{DAG_ID}}&run_id={{RUN_ID}}&task_id={{TASK_ID}}&map_index={{MAP_INDEX}}",
+        },
+        {
+            "name": "Trials",
+            "destination": "dag_run",
+            "url_route": "trials",
+            "href": f"{ROOT}/trials?dag_id={{DAG_ID}}&run_id={{RUN_ID}}",
+        },
+        {
+            "name": "Check a connection",
+            "destination": "nav",
+            "category": "admin",
+            "url_route": "check-connection",
+            "href": f"{ROOT}/connections",
         },
         {"name": "Models", "destination": "nav", "category": "browse", "url_route": "models", "href": f"{ROOT}/models"},
     ]

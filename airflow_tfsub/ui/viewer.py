@@ -1,19 +1,23 @@
-"""Look up jobs and models in Airflow's database, within a user's permissions."""
+"""What the user who has asked for a page may see."""
 
 import functools
 
 from fastapi import HTTPException
 
-from airflow_tfsub.integrations.airflow_internals import may_read_dag, query_xcoms
-from airflow_tfsub.integrations.xcoms import JOB_KEY, MODELS_KEY, SERVICE_KEY
+from airflow_tfsub.backends.cluster import ClusterContext
+from airflow_tfsub.integrations import airflow_internals, used_connections
+from airflow_tfsub.integrations.connections import cluster_for, find_outside_task
+from airflow_tfsub.integrations.xcoms import MODELS_KEY
 from airflow_tfsub.jobs.record import JobRecord
 
 
 class Viewer:
-    """The user who has asked for a page."""
+    """The user who has asked for a page. It lasts for one request, and so do the answers that it keeps."""
 
     def __init__(self, user: object) -> None:
-        self._may_read = functools.cache(functools.partial(may_read_dag, user))
+        self._user = user
+        self._may_read = functools.cache(functools.partial(airflow_internals.may_read_dag, user))
+        self._clusters: dict[str, ClusterContext] = {}
 
     def may_read(self, dag_id: str) -> bool:
         return self._may_read(dag_id, None)
@@ -21,9 +25,15 @@ class Viewer:
     def may_read_logs(self, dag_id: str) -> bool:
         return self._may_read(dag_id, "TASK_LOGS")
 
+    def may_read_tasks(self, dag_id: str) -> bool:
+        return bool(dag_id and self.may_read(dag_id) and self._may_read(dag_id, "TASK_INSTANCE"))
+
+    def may_test_connection(self, conn_id: str) -> bool:
+        return airflow_internals.may_test_connection(self._user, conn_id)
+
     def require_tasks_of(self, dag_id: str) -> None:
         """Answer 403 unless the user may read this DAG's task instances."""
-        if not (dag_id and self.may_read(dag_id) and self._may_read(dag_id, "TASK_INSTANCE")):
+        if not self.may_read_tasks(dag_id):
             raise HTTPException(403, "This needs the right to read the DAG and its task instances.")
 
     def require_job(self, record: JobRecord) -> str:
@@ -33,15 +43,14 @@ class Viewer:
         self.require_tasks_of(owner)
         return owner
 
-    def awaited(self, kind: str, dag_id: str, run_id: str, task_id: str, index: str) -> tuple[str, str] | None:
-        """Return the connection and the name of a task instance's "job" or "service"."""
-        self.require_tasks_of(dag_id)
-        # For a task that is not mapped, Airflow may leave its placeholder in the URL.
-        key, map_index = JOB_KEY if kind == "job" else SERVICE_KEY, int(index) if index.isdecimal() else -1
-        xcoms = query_xcoms(key=key, dag_id=dag_id, run_id=run_id, task_id=task_id, map_index=map_index)
-        value = xcoms[0][1] if xcoms else None
-        return (str(value.get("conn_id")), str(value.get(kind))) if isinstance(value, dict) else None
+    def connections(self) -> list[str]:
+        """Return the connections that a DAG has used which the user may read."""
+        used = [(dag, conn_id) for conn_id, dags in used_connections.dags_by_connection().items() for dag in dags]
+        used += airflow_internals.query_xcoms(key=MODELS_KEY)
+        return sorted({str(conn_id) for dag_id, conn_id in used if self.may_read(dag_id)})
 
-    def export_connections(self) -> list[str]:
-        """Return the connections on which a DAG that the user may read has exported a model."""
-        return sorted({str(value) for dag_id, value in query_xcoms(key=MODELS_KEY) if self.may_read(dag_id)})
+    def cluster(self, conn_id: str) -> ClusterContext:
+        """Open a connection, once for the whole page."""
+        if conn_id not in self._clusters:
+            self._clusters[conn_id] = cluster_for(conn_id, find_outside_task)
+        return self._clusters[conn_id]

@@ -58,7 +58,7 @@ class Airflow:
         files = list(Path(self.env["AIRFLOW__CORE__DAGS_FOLDER"]).glob("*.py"))
 
         def parsed():
-            assert not self.call("importErrors")["import_errors"]
+            assert not (errors := self.call("importErrors")["import_errors"]), errors
             return len({dag["fileloc"] for dag in self.call("dags")["dags"]}) >= len(files)
 
         eventually(parsed, 240, 0.5)

@@ -28,7 +28,7 @@ from airflow_tfsub.jobs.planning import make_launch
 from airflow_tfsub.jobs.record import JobRecord
 from airflow_tfsub.jobs.submission import take_over
 from airflow_tfsub.models.repository import ModelManifest, Repository
-from airflow_tfsub.release.usage import catalogue
+from airflow_tfsub.release.catalogue import Catalogue
 from airflow_tfsub.remote.fs.local import FileStore
 from airflow_tfsub.remote.protocol.desired_state import DesiredState
 from airflow_tfsub.remote.protocol.layout import LaunchDir
@@ -163,9 +163,9 @@ def test_a_model_and_its_service_open(cluster):
     record = ServiceController(cluster, "m").revisions.load()
     assert read_service_status(cluster, "m", record.live).reports["server-0"].answered == record.request
     assert (record.target.version, record.earlier[0].version, record.live.kind) == (2, 1, "auto")
-    assert [(row["version"], row["served_by"]) for row in catalogue(cluster.workspace, "m")] == [
-        (2, ["m"]),
-        (1, []),
+    assert [(each.version, each.uses) for each in Catalogue(cluster).entries("m")] == [
+        (2, [("not answering in", "m")]),
+        (1, [("previous of", "m")]),
         (None, []),
     ]
     assert list(map(str, manifest.gate.require["accuracy"])) == [">= 0.4", ">= served - 1%"]

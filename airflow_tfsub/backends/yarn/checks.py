@@ -79,11 +79,13 @@ class YarnChecks(Checks):
 
     def _login(self) -> str:
         try:
-            self.manager.get("/info")
+            info = self.manager.get("/info")
         except Unavailable as error:
             has_hint = AUTH_HINT in str(error) or "no Kerberos ticket" in str(error)
             hint = "" if has_hint else " Check that host names the ResourceManagers, and the login and password."
             raise Unavailable(f"{str(error).rstrip('.')}.{hint}") from None
+        if "clusterInfo" not in info:
+            raise self.manager.wrong_server()
         return f"{self.manager.active} lets {self.manager.user} in."
 
     def _services(self) -> str:
@@ -109,11 +111,12 @@ class YarnChecks(Checks):
 
     def _try_to_write(self, folder: str) -> None:
         """Write to the folder's nearest existing parent, since a new folder would be closed to other users."""
-        while folder != "/" and not self.workspace.private_store.stat(f"hdfs://{folder}"):
+        store = self.workspace.private_store.without_retries()
+        while folder != "/" and not store.stat(f"hdfs://{folder}"):
             folder = posixpath.dirname(folder)
         scratch = f"hdfs://{join(folder, f'.{random_id()}')}"
-        self.workspace.private_store.make_folder(scratch)
-        self.workspace.private_store.delete(scratch)
+        store.make_folder(scratch)
+        store.delete(scratch)
 
     def _queue(self) -> str:
         name, user, nodes = self.options.queue or "default", self.manager.user, len(self.manager.nodes("RUNNING"))

@@ -119,6 +119,11 @@ class ResourceManager:
             raise refusal(reply)
         return dict(reply.json())
 
+    def wrong_server(self) -> SpecError:
+        """Return the error for a server that answers with JSON of another kind."""
+        hint = "Put the address of its web UI into the connection's host, usually with port 8088."
+        return SpecError(f"host: {self.active} answers, but is no ResourceManager. {hint}")
+
     def age_of(self, seconds: float) -> float:
         """Return the seconds since a time that the ResourceManager gave, by its own clock."""
         return time.time() + self._clock_offset - seconds

@@ -33,8 +33,9 @@ class ServicesClient:
         reply = self._manager.request("GET", f"{_SERVICES}/version")
         if not reply.ok and reply.status_code not in (404, 500):
             raise refusal(reply)
-        info = reply.json() if reply.ok else self._manager.get("/info")["clusterInfo"]
-        text = info["hadoop_version" if reply.ok else "hadoopVersion"]
+        info = reply.json() if reply.ok else self._manager.get("/info").get("clusterInfo", {})
+        if not (text := info.get("hadoop_version" if reply.ok else "hadoopVersion")):
+            raise self._manager.wrong_server()
         version = tuple(map(int, re.findall(r"\d+", re.split(r"[^\d.]", text)[0])))
         if version < OLDEST:
             raise SpecError(

@@ -105,6 +105,12 @@ def memory_mb(pid: int, file: str, *keys: str) -> float:
     return sum(int(fields[1]) for fields in lines if fields and fields[0].rstrip(":") in keys) / 1024
 
 
+def cpu_seconds_of_descendants() -> float:
+    """Return the CPU time of the living descendants, and of the children that they have collected."""
+    stats = (_read_proc(pid, "stat").rpartition(")")[2].split() for pid in descendants())
+    return sum(int(ticks) for fields in stats for ticks in fields[11:15]) / os.sysconf("SC_CLK_TCK")
+
+
 def files_being_written() -> set[str]:
     """Return the files that any visible process holds open for writing."""
     paths = set()

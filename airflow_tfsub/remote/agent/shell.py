@@ -7,7 +7,7 @@ import shutil
 import subprocess
 
 from airflow_tfsub.remote.protocol.errors import PermanentAgentError
-from airflow_tfsub.remote.protocol.placeholders import PLACEHOLDER_PATTERN, PLACEHOLDERS, fill, variable
+from airflow_tfsub.remote.protocol.placeholders import PERCENT, PLACEHOLDER_PATTERN, PLACEHOLDERS, fill, variable
 
 _TOKEN = re.compile(PLACEHOLDER_PATTERN.pattern + r"|\$\(|.", re.DOTALL)
 _PLAIN = re.compile(r"[A-Za-z0-9_@+=:,./-]+")
@@ -47,6 +47,7 @@ def _shell_line(line: str, values: dict[str, str]) -> tuple[str, bool]:
         if in_comment:
             # An apostrophe in it opens no quote.
             continue
+        token = "%" if name == PERCENT else token
         if name not in PLACEHOLDERS and name not in values:
             name = None
         if name:

@@ -11,7 +11,9 @@ SERVING = ("model_name", "model_version", "model_path", "host", "port")
 # Each entry of these arguments has a placeholder too, as in %inputs.train%.
 GROUPS, NAME_PATTERN = ("inputs", "hyperparameters"), "[A-Za-z0-9_-]+"
 NAMED_PATTERN = rf"(?:{'|'.join(GROUPS)})\.{NAME_PATTERN}"
-PLACEHOLDER_PATTERN = re.compile("%(" + "|".join([*PLACEHOLDERS, *SERVING, NAMED_PATTERN]) + ")%")
+# It stands for a percent sign, so text in which each is replaced by it holds no other placeholder.
+PERCENT = "percent"
+PLACEHOLDER_PATTERN = re.compile("%(" + "|".join([*PLACEHOLDERS, *SERVING, NAMED_PATTERN, PERCENT]) + ")%")
 
 
 def variable(placeholder: str) -> str:
@@ -20,6 +22,7 @@ def variable(placeholder: str) -> str:
 
 def fill(text: str, values: dict[str, str]) -> str:
     """Replace each placeholder with its value. One that belongs to another kind of command stays as plain text."""
+    values = {**values, PERCENT: "%"}
     return PLACEHOLDER_PATTERN.sub(
         lambda match: values.get(match[1], "" if match[1] in PLACEHOLDERS else match[0]), text
     )

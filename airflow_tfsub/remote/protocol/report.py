@@ -41,7 +41,7 @@ class Report:
     message: str = ""
     quiet: float = 0  # seconds for which the running command has written nothing
     agent_memory_mb: float | None = None  # the agent's own peak
-    usage: dict[str, float] | None = None  # a job's command's, once it has ended
+    usage: dict[str, float] | None = None  # a job's command's, so far
     versions: dict[str, str] | None = None  # of the Python, TensorFlow and Keras that it has loaded
     # Services only.
     server: str | None = None

@@ -12,8 +12,6 @@ import time
 TOKEN_FILE = "token.json"
 # The URL parameter that opens a TensorBoard in a browser.
 TICKET_PARAMETER = "tfsub_ticket"
-# In a task's links, this stands for the page of Airflow that hands out such a ticket.
-THROUGH_AIRFLOW = "tfsub:tensorboard"
 UNAUTHORIZED = (
     'This service needs the header "Authorization: Bearer TOKEN". `tfsub endpoints --token` prints the token.'
 )

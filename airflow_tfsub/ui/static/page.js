@@ -1,43 +1,84 @@
-// The page stands in a frame of Airflow's, from the same origin.
+// A page stands in a frame of Airflow's, from the same origin, or by itself.
 const outer = parent.document;
-const REFRESH_MS = 3000;
 
 function followTheme() {
   const { classList } = outer.documentElement;
   document.documentElement.style.colorScheme = ["dark", "light"].find((name) => classList.contains(name)) ?? "";
 }
 
-// The frame may neither open a window nor lead Airflow elsewhere, so its links are followed from outside.
-function followLink(event) {
+// Airflow's UI keeps the chosen time zone in the browser's storage. Without one, it uses the browser's.
+function showLocalTimes(root) {
+  const timeZone = JSON.parse(localStorage.getItem("timezone") ?? "null") ?? undefined;
+  const format = new Intl.DateTimeFormat("sv-SE", { timeZone, dateStyle: "short", timeStyle: "short" });
+  for (const element of root.querySelectorAll("[data-time]")) {
+    element.textContent = format.format(new Date(element.dataset.time));
+  }
+}
+
+function onClick(event) {
+  // The frame may neither open a window nor lead Airflow elsewhere, so its links are followed from outside.
   const link = event.target.closest("a[target]");
   if (link && outer !== document) {
     event.preventDefault();
     Object.assign(outer.createElement("a"), { href: link.href, target: link.target, rel: "noopener noreferrer" }).click();
   }
+  // The clipboard's newer API exists only under HTTPS.
+  const button = event.target.closest("button.copy");
+  if (button) {
+    getSelection().selectAllChildren(button.previousElementSibling);
+    document.execCommand("copy");
+  }
 }
 
-async function replaceMain(main) {
-  const answer = await fetch(location.href);
-  const fresh = new DOMParser().parseFromString(await answer.text(), "text/html").querySelector("main");
-  for (const details of fresh?.querySelectorAll("details") ?? []) {
-    details.open = document.getElementById(details.id)?.open ?? details.open;
+// Change only what differs, so that a selection, the scroll position and what the user has unfolded all stay.
+function update(node, fresh) {
+  if (node.nodeName !== fresh.nodeName || node.id !== fresh.id) {
+    node.replaceWith(fresh);
+  } else if (node.nodeType !== Node.ELEMENT_NODE) {
+    if (node.data !== fresh.data) node.data = fresh.data;
+  } else {
+    for (const name of new Set([...node.getAttributeNames(), ...fresh.getAttributeNames()])) {
+      const value = fresh.getAttribute(name);
+      if (name === "open" || value === node.getAttribute(name)) continue;
+      value === null ? node.removeAttribute(name) : node.setAttribute(name, value);
+    }
+    const [children, freshChildren] = [[...node.childNodes], [...fresh.childNodes]];
+    children.slice(freshChildren.length).forEach((child) => child.remove());
+    freshChildren.forEach((child, index) => (children[index] ? update(children[index], child) : node.append(child)));
   }
-  main.replaceWith(fresh ?? main);
 }
 
-// A page that is slow to make is asked for less often, and none is replaced under text that is being selected.
-async function refresh() {
-  const main = document.querySelector("main[data-live]");
-  const began = performance.now();
-  if (main && !document.hidden && getSelection().isCollapsed) {
-    await replaceMain(main).catch(console.warn);
+async function refresh(main) {
+  const url = new URL(location.href);
+  url.searchParams.set("unless", main.dataset.fingerprint ?? "");
+  const answer = await fetch(url);
+  if (answer.status !== 204) {
+    const fresh = new DOMParser().parseFromString(await answer.text(), "text/html").querySelector("main");
+    showLocalTimes(fresh);
+    update(main, fresh);
   }
-  if (main) {
-    setTimeout(refresh, Math.max(REFRESH_MS, 5 * (performance.now() - began)));
+}
+
+async function keepRefreshing() {
+  const main = document.querySelector("main");
+  const seconds = Number(main.dataset.refresh);
+  for (let took = 0; seconds; ) {
+    // A page that is slow to make is asked for less often.
+    await new Promise((resolve) => setTimeout(resolve, Math.max(1000 * seconds, 5 * took)));
+    const began = performance.now();
+    if (!document.hidden) {
+      document.getElementById("stale").hidden = await refresh(main).then(() => true, () => false);
+    }
+    took = performance.now() - began;
   }
 }
 
 followTheme();
 new MutationObserver(followTheme).observe(outer.documentElement, { attributeFilter: ["class"] });
-document.addEventListener("click", followLink);
-setTimeout(refresh, REFRESH_MS);
+addEventListener("storage", () => showLocalTimes(document));
+document.addEventListener("click", onClick);
+document.addEventListener("submit", () => (document.getElementById("checking").hidden = false));
+document.addEventListener("DOMContentLoaded", () => {
+  showLocalTimes(document);
+  keepRefreshing();
+});

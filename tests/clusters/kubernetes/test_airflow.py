@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from playwright.sync_api import expect
 
 from airflow_tfsub.backends.kubernetes.api import TFJOB
 from airflow_tfsub.release.export import export_model
@@ -14,6 +15,7 @@ from airflow_tfsub.remote.fs.local import FileStore
 from airflow_tfsub.remote.fs.trees import copy_tree
 from tests.clusters.kubernetes.support import tfjob
 from tests.harness.airflow import Airflow
+from tests.harness.browser import browsing
 from tests.harness.kube import documented_rules
 from tests.harness.kubernetes import stores
 from tests.harness.release_dags import check_release
@@ -106,3 +108,23 @@ def test_the_command_runs_a_manifest_without_a_workspace_and_lists_it(kube, tmp_
 
     assert "[worker-0] ran" in tfsub("run", tmp_path / "job.json")
     assert [job["status"] for job in json.loads(tfsub("jobs", "--json"))["jobs"]] == ["succeeded"]
+
+
+@pytest.mark.alone
+@pytest.mark.timeout(600)
+@pytest.mark.slow
+def test_the_check_in_the_browser_names_the_rights_that_a_connection_lacks(kube, tmp_path):
+    (tmp_path / "dags").mkdir()
+    airflow, saved = Airflow(tmp_path), json.loads(kube.connections()["AIRFLOW_CONN_TFSUB_DEFAULT"])
+    airflow.env |= {"AIRFLOW__CORE__DAGS_FOLDER": str(tmp_path / "dags"), "AIRFLOW__CORE__TEST_CONNECTION": "Enabled"}
+    airflow.env |= kube.connections()
+    kube.callback(airflow.stop)
+    airflow.start()
+    extra = json.dumps({**saved["extra"], "namespace": "default"})
+    airflow.call("connections", {"connection_id": "no_rights", "conn_type": "kubernetes", "extra": extra})
+    with browsing(airflow) as browser:
+        browser.check_connection("no_rights")
+        expect(browser.row("takes the credentials").locator(".badge")).to_have_text("ok")
+        expect(browser.row("may not create secrets").locator(".badge")).to_have_text("failed")
+        browser.check_connection("tfsub_default")
+        expect(browser.frame.locator("#verdict")).to_have_text("Jobs can run on it")

@@ -9,6 +9,7 @@ import pytest
 from airflow_tfsub.backends.cluster import LOCAL, open_cluster
 from airflow_tfsub.spec.settings import Settings
 from tests.harness.airflow import Airflow
+from tests.harness.browser import browsing
 from tests.harness.manual import PAGES, blocks
 from tests.harness.support import ROOT, eventually, take_down
 
@@ -27,7 +28,9 @@ class Examples(Airflow):
             if named or "with DAG(" in example:
                 file = home / (named[1] if named else f"dags/manual_{number}.py")
                 file.parent.mkdir(exist_ok=True)
-                file.write_text(example)
+                # Some guides quote a file in dags/.
+                if not file.exists():
+                    file.write_text(example.replace('"~/', f'"{home}/'))
         lineage = {"type": "file", "log_file_path": str(home / "lineage.jsonl"), "append": True}
         settings = {
             "CORE__DAGS_FOLDER": home / "dags",
@@ -90,3 +93,9 @@ def airflow(servers):
     servers.switch_all_off()
     for workspace in servers.workspaces:
         take_down(open_cluster(LOCAL, {}, Settings(workspace=str(workspace))))
+
+
+@pytest.fixture
+def browser(airflow):
+    with browsing(airflow) as browser:
+        yield browser

@@ -1,37 +1,40 @@
-"""Each DAG in dags/, as it stands there, and the manual's."""
+"""Each DAG in dags/, as it stands there."""
 
-import json
-import os
 import re
-import subprocess
-import sys
 
 import numpy as np
 import pytest
+from playwright.sync_api import expect
 
+from airflow_tfsub.models.metrics import format_metric
 from tests.harness.airflow import DagRun
-from tests.harness.manual import blocks, text_of
 from tests.harness.support import eventually, http
 
 pytestmark = [pytest.mark.xdist_group("examples"), pytest.mark.timeout(600)]
 WELL = ("success", 1)
 
 
-def test_a_value_from_the_form_is_one_argument_and_serving_waits_for_approval(airflow, tmp_path):
-    label = f'it\'s "$(touch {tmp_path}/run)"; `touch {tmp_path}/run` * {{{{ 1 + 1 }}}}'
+def test_a_value_from_the_form_stays_text_and_the_export_waits_for_approval(airflow, tmp_path):
+    label = f'it\'s "$(touch {tmp_path}/run)"; `touch {tmp_path}/run` * {{{{ 1 + 1 }}}} %log_dir% %logdir% 5%'
     form = {"cluster": "elsewhere", "workers": 1, "resources": "memory = 2 GB, cpu = 1", "epochs": 2, "label": label}
     run = airflow.trigger("train_on_request", **form).until("approve", "awaiting_input", "upstream_failed")
     assert f"[worker-0] Label: {label}\n" in run.log("train")
     assert ("Epoch 2/2" in run.log("train"), (tmp_path / "run").exists()) == (True, False)
     request = f"{run.path}/taskInstances/approve/-1/hitlDetails"
-    assert re.fullmatch(r"Version 1 has an accuracy of 0\.\d+\.", airflow.call(request)["body"])
-    assert run.task("serve")["state"] is None
+    assert re.fullmatch(r"It has an accuracy of 0\.\d+\.", airflow.call(request)["body"])
+    assert (run.task("export")["state"], (airflow.workspaces[1] / "models" / "requested_digits").exists()) == (
+        None,
+        False,
+    )
     # Airflow fails a task that is resumed before its scheduler has heard of the pause. No person is that fast.
     eventually(lambda: re.search("executor event .*task_id='approve'", (airflow.home / "scheduler.log").read_text()))
     airflow.call(request, {"chosen_options": ["Approve"], "params_input": {}}, "PATCH")
     assert set(run.end().values()) == {WELL}
     assert run.result("export")["uri"].startswith(str(airflow.workspaces[1]))
-    assert http(run.links("serve")["Endpoint"])[1]["model_version_status"][0]["state"] == "AVAILABLE"
+    assert (
+        http(run.result("serve")["endpoints"][0] + "/v1/models/requested_digits")[1]["model_version_status"][0]["state"]
+        == "AVAILABLE"
+    )
 
 
 def test_etl_waits_for_its_partition_and_skips_a_day_without_rows(airflow, tmp_path, digits):
@@ -55,12 +58,21 @@ def test_etl_waits_for_its_partition_and_skips_a_day_without_rows(airflow, tmp_p
         assert airflow.lineage("etl_digits", task) == [[f"file:{each}" for each in side] for side in (inputs, outputs)]
 
 
-def test_a_sweep_exports_its_best_model_and_its_asset_event_starts_another_dag(airflow):
+def test_a_sweep_exports_its_best_model_and_its_asset_event_starts_another_dag(airflow, browser):
     airflow.switch_on("serve_tuned_digits")
     run = airflow.trigger("tune_digits")
     assert set(run.end().values()) == {WELL}
     scores, exported = [run.result("train", index)["metrics"]["accuracy"] for index in range(3)], run.result("export")
     assert (len(set(scores)), exported["metrics"]["accuracy"]) == (3, max(scores))
+    browser.open_tab(run, "train/mapped/0")
+    browser.frame.get_by_role("link", name="Compare the trials").click()
+    expect(browser.frame.locator("tbody td:nth-child(3)")).to_have_text(["0.0002", "0.005", "0.3"])
+    winner, best = browser.row("exported as tuned_digits, version 1"), scores.index(max(scores))
+    expect(winner).to_have_text(re.compile(rf"^\s*{best}\s+success.*{format_metric(max(scores))}", re.DOTALL))
+    expect(browser.frame.get_by_role("img", name="loss", exact=True).locator("polyline")).to_have_count(3)
+    browser.picture("trials")
+    winner.get_by_role("link", name="exported as").click()
+    expect(browser.frame.locator("#origin")).to_contain_text(f"{best} of train")
     served = airflow.first_run("serve_tuned_digits")
     assert (served.end(), served.result("serve")["version"]) == ({"serve": WELL}, 1)
     # Only now: Airflow answers this with a 500 while the run is queued, since it has no start date yet.
@@ -88,28 +100,3 @@ def test_functions_are_mapped_deferred_and_chained(airflow):
 def test_the_maintenance_dag_only_lists(airflow):
     run = airflow.first_run("sweep_jobs")
     assert (run.end(), run.result("sweep")["deleted"]) == ({"sweep": WELL}, False)
-
-
-def test_the_connection_forms_button(airflow, tmp_path):
-    def press(**extra):
-        body = {"connection_id": "tried", "conn_type": "tfsub_local", "extra": json.dumps(extra)}
-        return airflow.call("connections/test", body)
-
-    assert f"workspace: {tmp_path} is writable." in press(workspace=str(tmp_path))["message"]
-    refused = press(workspace="/proc/absent")
-    assert (refused["status"], "or set another `workspace`" in refused["message"]) == (False, True)
-
-
-def test_the_manuals_first_dag_and_the_commands_after_it(airflow):
-    run = airflow.trigger("first")
-    assert set(run.end().values()) == {WELL}
-    [commands] = [each for each in blocks(text_of("getting-started"), "sh") if "curl" in each]
-    env = airflow.env | {"PATH": os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])}
-    said = subprocess.check_output(["bash", "-ec", commands], env=env, text=True)
-    assert float(re.search(r'"predictions": ?\[\[([\d.]+)', said)[1]) == pytest.approx(7, abs=0.1)
-
-
-@pytest.mark.slow
-def test_the_manuals_function_exports_a_model(airflow):
-    run = airflow.trigger("from_a_function")
-    assert (run.end(), run.result("fit")) == ({"fit": WELL, "export": WELL}, {"workers": 2})

@@ -13,6 +13,47 @@ until [ -e {FOLDER}/go ] && [ %task_index% = 1 ]; do sleep 0.1; done
 exit 3
 """
 
+OTHERS = dict.fromkeys([MARKUP, "auc", "loss", "recall", "val_accuracy", "val_loss"], 1)
+UNTIL_WELL = f"""
+echo 1 > %checkpoint_path%/epochs.csv
+echo '{{"tiny": [8.396e-10, 9e-10], "signed": [-0.0001234, 0.5], "one_epoch": [0.99999]}}' > %log_dir%/metrics.json
+until [ -e {FOLDER}/well ]; do
+    if [ -e {FOLDER}/go ] && [ %task_index% = 1 ]; then sleep 1; exit 3; fi
+    sleep 0.1
+done
+"""
+
+with DAG("private_cleared", default_args={"retries": 1, "retry_delay": 1}):
+    TFTrainOperator(
+        task_id="train",
+        command=UNTIL_WELL,
+        workers=2,
+        resources="memory=1G,vcores=2",
+        hyperparameters={"rate": 0.01, "layers": [64, 32]},
+    )
+
+with DAG("unlaunched", default_args={"job_resources": "memory=1G"}):
+    TFTrainOperator(task_id="connection", command="true", conn_id="absent")
+    TFTrainOperator(task_id="requirement", command="true", requirements=["./absent-1.0-py3-none-any.whl"])
+    ModelServeOperator(task_id="serve", model="no_such_model")
+
+with DAG("unwaited"):
+    TFTrainOperator.partial(
+        task_id="train",
+        command="echo '{\"loss\": [%hyperparameters.loss%]}' > %log_dir%/metrics.json; exit 3",
+        log_dir=f"{FOLDER}/logs",
+        job_resources="memory=1G",
+        wait=False,
+    ).expand(hyperparameters=[{"loss": 7}])
+
+with DAG("served_by_hand"):
+    ModelServeOperator(task_id="serve", conn_id="a_serving_one", model="by_hand")
+
+with DAG("passing_export"):
+    ModelExportOperator(
+        task_id="export", conn_id="a_passing_one", model=f"{FOLDER}/files", name="passing", format="files"
+    )
+
 with DAG("private_job"):
     TFTrainOperator(
         task_id="train",
@@ -29,11 +70,11 @@ with DAG("private_board"):
     TensorBoardOperator(task_id="board", log_dir=FOLDER, token_conn_id="board_token")
 
 with DAG("private_models", default_args={"conn_id": "elsewhere"}, max_active_tasks=1):
-    scores = [{"uri": f"{FOLDER}/model", "metrics": {"accuracy": each, MARKUP: 1}} for each in (0.7, 0.4)]
+    scores = [{"uri": f"{FOLDER}/model", "metrics": {"accuracy": each, **OTHERS}} for each in (0.97, 0.94996)]
     ModelExportOperator.partial(
         task_id="export",
         name="{{ 'ranker' }}",
-        require={"accuracy": ">= 0.5"},
+        require={"accuracy": ">= 0.95"},
         on_reject="skip",
         outlets=[Asset("own")],
     ).expand(model=scores) >> ModelServeOperator(task_id="serve", model="ranker", trigger_rule="all_done")

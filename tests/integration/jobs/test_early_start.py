@@ -2,9 +2,11 @@
 
 import ast
 import os
+import shutil
 import subprocess
 import sys
 import threading
+import time
 
 import pytest
 
@@ -50,6 +52,27 @@ def test_imports_come_before_the_input_and_the_script_after_it(jobs, job, tmp_pa
     assert eventually(lambda: note.exists() and note.read_text()) == "None 2"
     feed(tmp_path)
     assert run.wait().said("worker-0") == ["all rows worker", "__main__ 1 True False"]
+
+
+def test_the_wait_for_the_input_is_not_part_of_the_usage(jobs, job, tmp_path):
+    run = jobs.start(**job)
+    eventually((tmp_path / "note").exists)
+    time.sleep(1)
+    feed(tmp_path)
+    report = run.wait().report("worker-0")
+    assert report.usage["seconds"] < report.heartbeat - report.started_at + 0.5
+
+
+def test_an_environment_with_an_old_python_starts_after_its_input(jobs, job, tmp_path):
+    python = tmp_path / "old" / "bin" / "python"
+    python.parent.mkdir(parents=True)
+    # It passes over sitecustomize, and so waits no more than Python 3.7 does.
+    python.write_text(f'#!/bin/sh\ncase "$*" in *version_info*) exit 1;; esac\nexec {sys.executable} -I "$@"\n')
+    python.chmod(0o755)
+    (tmp_path / "code" / "train.py").write_text("import sys; print(open(sys.argv[1] + '/rows').read())")
+    feed(tmp_path)
+    run = jobs.run(**job, environment=shutil.make_archive(tmp_path / "old", "gztar", tmp_path / "old"))
+    assert run.said("worker-0") == ["all rows"]
 
 
 def test_a_file_that_only_a_librarys_reference_cycle_holds_is_flushed_at_the_exit(jobs, job, tmp_path):
@@ -101,7 +124,9 @@ def test_a_python_that_does_not_wait_is_no_success(jobs, tmp_path):
 def test_only_a_plain_command_starts_early(command, is_early):
     assert can_start_early(command, {}) == is_early
     assert not can_start_early(command, {"PATH": "/bin"})
-    assert not can_start_early(command, {"A": "%worker_hosts%"})
+    for name in ("worker_hosts", "input_path", "inputs.lib", "checkpoint_path"):
+        assert not can_start_early(command, {"PYTHONPATH": f"%{name}%/src"})
+    assert can_start_early(command, {"LOGS": "%log_dir%"}) == is_early
 
 
 @pytest.mark.parametrize(

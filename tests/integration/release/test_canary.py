@@ -8,7 +8,7 @@ from urllib.parse import quote, urlsplit
 import pytest
 
 from airflow_tfsub.errors import CanaryFailed, ServiceFailed, SpecError
-from airflow_tfsub.release.usage import catalogue
+from airflow_tfsub.release.catalogue import Catalogue
 from airflow_tfsub.remote.protocol.tokens import UNAUTHORIZED
 from airflow_tfsub.serving.controller import ServiceController
 from airflow_tfsub.serving.status import read_service_status
@@ -132,5 +132,5 @@ def test_with_airflow_down_a_canary_ends_by_itself_and_is_judged_later(cluster, 
     eventually(lambda: read_service_status(cluster, "m", rollout.replicas).has_passed(rollout))
     assert ({factor(url) for _ in range(30)}, len(model_processes(cluster))) == ({2}, 1)
     service.revisions.update(lambda record: record.replace(deadline=0))
-    assert [row["version"] for row in catalogue(cluster.workspace, "m") if row["rolling_out_to"]] == [2]
+    assert [each.version for each in Catalogue(cluster).entries("m") if each.to_json()["rolling_out_to"]] == [2]
     assert (finish(cluster, rollout)["canary"]["candidate"]["errors"], factor(url)) == (0, 3)

@@ -210,6 +210,11 @@ def test_events_give_each_scalars_last_value_under_kerass_names(made):
     assert (metrics["own"], metrics["diverged"]) == (0.25, None)
 
 
+def test_a_float32_in_metrics_json_is_the_decimal_that_it_stands_for(tmp_path):
+    (tmp_path / "metrics.json").write_text('{"accuracy": 0.949999988079071, "close": 0.9499999, "rows": 1073741824}')
+    assert read_metrics(FileStore(), str(tmp_path)) == {"accuracy": 0.95, "close": 0.9499999, "rows": 2**30}
+
+
 def test_metrics_json_wins_and_an_event_file_may_be_cut_short(made, tmp_path):
     logs = copy_of(made / "events", tmp_path)
     own = next(logs.glob("events*"))

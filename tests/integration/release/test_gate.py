@@ -37,6 +37,7 @@ def signature(inputs, outputs=None):
     [
         (">= served", 0.9, 0.9, True),
         ("> served", 0.9, 0.9, False),
+        (">= served", 0.975, 0.9750000238418579, True),
         (">= served - 0.01", 0.9, 0.91, True),
         (">=SERVED-1e-2", 0.899, 0.91, False),
         ("<= served + 5%", 2.1, 2, True),

@@ -40,7 +40,9 @@ def report(cluster):
 
 
 def kill_replica(cluster):
-    [agent] = [each for each in processes(cluster.workspace.uri) if each.cmdline()[-2:] == ["server", "0"]]
+    # A child that the agent has just forked has the same command line until its exec.
+    found = (each for each in processes(cluster.workspace.uri) if each.cmdline()[-2:] == ["server", "0"])
+    agent = min(found, key=lambda each: each.create_time())
     old = [agent, *agent.children(recursive=True)]
     agent.send_signal(signal.SIGKILL)
     eventually(lambda: not any(each.is_running() for each in old))

@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from airflow_tfsub.errors import ModelError, ServiceFailed, SpecError
+from airflow_tfsub.release.catalogue import Catalogue
 from airflow_tfsub.serving.controller import ServiceController
 from tests.harness.serving import (
     OWN,
@@ -167,3 +168,10 @@ def test_what_cannot_be_served_is_refused_before_anything_starts(cluster, model)
     with pytest.raises(SpecError, match=r"sample: /absent.json is not a file"):
         begin(cluster, model, sample="absent.json")
     assert not cluster.backend.list()
+
+
+def test_a_connection_that_only_shares_the_workspace_does_not_call_a_service_dead(cluster):
+    serve(cluster, publish_factor(cluster, 2), **OWN_COMMAND)
+    ServiceController(cluster, "m").revisions.update(lambda record: record.replace(conn_type="tfsub_yarn"))
+    assert [each.to_json()["services"] for each in Catalogue(cluster).entries("m")] == [{"m": "unknown"}]
+    ServiceController(cluster, "m").revisions.update(lambda record: record.replace(conn_type=cluster.conn_type))

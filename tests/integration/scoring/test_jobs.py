@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from airflow_tfsub.errors import ModelError, ModelRejected, ModelSuperseded, ReplicaFailed, ScoringFailed, SpecError
+from airflow_tfsub.models.metrics import format_metric
 from airflow_tfsub.models.repository import Repository
 from airflow_tfsub.release.export import export_model
 from airflow_tfsub.release.prediction import prediction_result
@@ -47,7 +48,7 @@ def test_the_gate_compares_numbers_from_the_same_rows_and_only_with_the_version_
     second = export(cluster, scores, lines, require=require)
     table = {cells[0]: cells for cells in (re.split("  +", line) for line in lines)}
     german = scores["slices"]["country"]["DE"]
-    assert table["auc"][2] == f"{scores['served_metrics']['auc']:.6g}"
+    assert table["auc"][2] == format_metric(scores["served_metrics"]["auc"])
     assert table["auc[country=DE]"][4:] == ["> served + 0.05", f"{german['rows']} rows of {data}"]
     assert table["loss"][-1] == "new: its script's own data; version 1: its script's own data"
     manifest = Repository(cluster.workspace).manifest("m", 2)

@@ -98,3 +98,11 @@ def test_the_next_step(given, step):
 )
 def test_a_failure_names_its_cause(given, problem, replica):
     assert decide(**given) == (RolloutStep.FAIL, problem, replica)
+
+
+def test_code_in_parts_is_like_the_same_code_in_one_archive():
+    whole, parts, other = (
+        ServiceLaunch("m", "command", SPEC, Bundles("agent", code, code_parts=listed))
+        for code, listed in [("/b/1f.zip", ()), ("/b/1f.parts.json", ("/b/aa.zip",)), ("/b/2e.zip", ())]
+    )
+    assert (whole.is_like(parts), whole.is_like(other)) == (True, False)

@@ -15,7 +15,7 @@ from airflow_tfsub.remote.agent import runtime, shell
 from airflow_tfsub.remote.agent.base import Agent, IntervalTimer, StopReplica
 from airflow_tfsub.remote.agent.job import libhdfs, rendezvous
 from airflow_tfsub.remote.agent.job.checkpoint_mirror import CheckpointMirror
-from airflow_tfsub.remote.agent.job.early_start import EarlyStart, can_start_early
+from airflow_tfsub.remote.agent.job.early_start import EarlyStart, can_hold_back, can_start_early
 from airflow_tfsub.remote.agent.job.loopback_port import hold_loopback_port
 from airflow_tfsub.remote.agent.job.peers import Peers
 from airflow_tfsub.remote.agent.job.snapshot_writer import SURVIVAL_SECONDS, SnapshotWriter
@@ -88,14 +88,15 @@ class JobAgent(Agent):
             threading.Thread(target=self.send_heartbeats, args=(seconds,), daemon=True).start()
             argv, env = self._command_line(prepared, self.node.peers or self._rendezvous())
             self.check()
-            self._meter = self._meter or self._new_meter(env)
+            has_gpus = self.plan.roles[self.role].gpus
+            self._meter = UsageMeter(env.get("CUDA_VISIBLE_DEVICES", "") if has_gpus else None)
             self.command = early.release(env) if early else Subprocess(argv, prepared.cwd, env, self.log)
             self.report.stage, self.report.pid, self.report.started_at = report.RUNNING, self.command.pid, time.time()
             self.heartbeat()
             self._copier.start()
             while self.command.poll() is None:
                 self._pause(RUNNING_PAUSE_SECONDS)
-                self._meter.sample()
+                self.report.usage = self._meter.sample()
             if self._stop_requested:
                 raise self._stop_error
         self.report.versions, failure = self._support.read_evidence(self.command.exit_code, bool(early))
@@ -109,12 +110,10 @@ class JobAgent(Agent):
         role = self.plan.roles[self.role]
         if not (self.plan.tf_config and can_start_early(self.node.command or role.command, role.env)):
             return None
+        if self.plan.environment and not can_hold_back(prepared.python):
+            return None
         argv, env = self._command_line(prepared, None)
-        self._meter = self._new_meter(env)
         return EarlyStart(argv, prepared.cwd, env, self.log)
-
-    def _new_meter(self, env: dict[str, str]) -> UsageMeter:
-        return UsageMeter(env.get("CUDA_VISIBLE_DEVICES", "") if self.plan.roles[self.role].gpus else None)
 
     def _command_line(
         self, prepared: runtime.Runtime, addresses: dict[str, list[str]] | None

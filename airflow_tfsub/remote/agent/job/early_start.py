@@ -9,8 +9,10 @@ import contextlib
 import json
 import os
 import re
+import subprocess
 
 from airflow_tfsub.remote.agent.process import Subprocess
+from airflow_tfsub.remote.protocol.placeholders import PLACEHOLDER_PATTERN, is_input
 
 # These placeholders get their values at the rendezvous.
 _LATE_PLACEHOLDERS = ("ps_hosts", "worker_hosts")
@@ -20,7 +22,7 @@ _SHELL_SYNTAX = re.compile(r"[;&|<>`$()*?\[\n]")
 
 
 def can_start_early(command: str | list[str], env: dict[str, str]) -> bool:
-    """Tell whether a command only runs a script with the job's Python, and needs no peer's address for that."""
+    """Tell whether a command only runs a script with the job's Python, and its start needs no peer and no input."""
     if isinstance(command, str):
         line = command.replace("\\\n", "").strip()
         is_plain = not _SHELL_SYNTAX.search(line)
@@ -28,7 +30,16 @@ def can_start_early(command: str | list[str], env: dict[str, str]) -> bool:
         line = " ".join(command)
         is_plain = " " not in command[0]
     is_late = any(f"%{name}%" in text for name in _LATE_PLACEHOLDERS for text in (line, *env.values()))
-    return is_plain and bool(_PYTHON_SCRIPT.fullmatch(line)) and not is_late and "PATH" not in env
+    # An import may read the folder that a variable names, as it does PYTHONPATH's.
+    named = {name for value in env.values() for name in PLACEHOLDER_PATTERN.findall(value)}
+    needs_input = any(is_input(name) or name == "checkpoint_path" for name in named)
+    return is_plain and bool(_PYTHON_SCRIPT.fullmatch(line)) and not (is_late or needs_input or "PATH" in env)
+
+
+def can_hold_back(python: str) -> bool:
+    """Tell whether this interpreter is new enough for the code that holds a script back."""
+    argv = [python, "-E", "-c", "import sys; sys.exit(sys.version_info < (3, 8))"]
+    return subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True).returncode == 0
 
 
 class EarlyStart:

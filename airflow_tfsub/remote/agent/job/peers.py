@@ -29,7 +29,10 @@ class Peers:
         self._began = self._well_at = self._next_failure_check = self._next_report_check = time.monotonic()
         self._release_at: float | None = None
         self._give_up_at: float | None = None
-        remote = 0.75 * TIMEOUTS.peer_failure if len(plan.replicas) > 1 else ALONE_SECONDS
+        checkpoints = plan.paths.get("checkpoint_path")
+        # A script that writes its checkpoints directly must stop soon, since its successor writes there too.
+        is_harmless = len(plan.replicas) == 1 and (not checkpoints or checkpoints.staged)
+        remote = ALONE_SECONDS if is_harmless else 0.75 * TIMEOUTS.peer_failure
         self._failure_seconds = MOUNTED_SECONDS if plan.shared else remote
 
     @property

@@ -15,20 +15,26 @@ class UsageMeter:
     """Samples a command from its start. `gpus` are its devices as CUDA_VISIBLE_DEVICES lists them, or None for none."""
 
     def __init__(self, gpus: str | None) -> None:
-        self._gpus, self._began, self._cpu_before = gpus, time.monotonic(), _cpu_seconds()
+        self._gpus, self._began = gpus, time.monotonic()
+        # A script that has started early has used some already, while the replica was still being prepared.
+        self._cpu_before = _cpu_seconds()
         self._memory_timer, self._gpu_timer = IntervalTimer(2), IntervalTimer(10)
         self._memory_mb = self._gpu_memory_mb = 0.0
         self._gpu_percents: list[float] = []
+        self._so_far: dict[str, float] = {}
 
-    def sample(self) -> None:
+    def sample(self) -> dict[str, float]:
+        """Measure what is due, and return the usage so far."""
         if self._memory_timer.due():
             self._memory_mb = process.memory_above(self._memory_mb) or self._memory_mb
+            self._so_far = self.total()
         if self._gpus is not None and self._gpu_timer.due():
             with contextlib.suppress(OSError, ValueError, subprocess.SubprocessError):
                 self._sample_gpus()
+        return self._so_far
 
     def total(self) -> dict[str, float]:
-        """Return the usage. Call it once the command's processes have been collected."""
+        """Return the usage up to now."""
         # The kernel knows the largest process's true peak, and the samples add several processes up.
         largest_mb = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024
         usage = {
@@ -52,5 +58,6 @@ class UsageMeter:
 
 
 def _cpu_seconds() -> float:
+    """Return the CPU time of the processes that have been collected, and of those that still run."""
     usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
+    return usage.ru_utime + usage.ru_stime + process.cpu_seconds_of_descendants()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from email.message import Message
 from typing import NamedTuple
-from urllib.parse import parse_qs
+from urllib.parse import parse_qs, urlencode
 
 from airflow_tfsub.remote.protocol.tokens import TICKET_PARAMETER, UNAUTHORIZED, TokenGuard, make_ticket
 
@@ -29,12 +29,14 @@ def check_access(guard: TokenGuard, path: str, headers: Message, for_browsers: b
     if not for_browsers:
         challenge = ProxyReply(401, UNAUTHORIZED, (("WWW-Authenticate", "Bearer"),))
         return None if guard.admits(headers.get("Authorization", "")) else challenge
-    for ticket in parse_qs(path.partition("?")[2]).get(TICKET_PARAMETER, [])[:1]:
+    query = parse_qs(path.partition("?")[2])
+    for ticket in query.pop(TICKET_PARAMETER, [])[:1]:
         if digest := guard.ticket_digest(ticket):
             # Browsers share cookies between the ports of a host, so each service has a name of its own.
             name, session = f"tfsub-{digest[:12]}", make_ticket(digest, SESSION_SECONDS, _SESSION)
             cookie = f"{name}={session}; Max-Age={SESSION_SECONDS}; Path=/; HttpOnly; SameSite=Lax"
-            return ProxyReply(303, "Logged in.", (("Location", "./"), ("Set-Cookie", cookie)))
+            location = f"./?{urlencode(query, doseq=True)}" if query else "./"
+            return ProxyReply(303, "Logged in.", (("Location", location), ("Set-Cookie", cookie)))
     sessions = _COOKIE.findall(headers.get("Cookie", ""))
     if guard.admits(headers.get("Authorization", "")) or any(guard.ticket_digest(each, _SESSION) for each in sessions):
         return None

@@ -79,7 +79,7 @@ class Transport(RemoteStore):
                     return use(self._check_length(uri, params, content_of(reply)))
                 list(reply.chunks)
                 if not reply.location:
-                    raise OSError(f"WebHDFS named no place to send {uri} to. Check its address.")
+                    raise OSError(f"WebHDFS named no place to send {uri} to, so it may be another kind of server.")
                 datanode = urlsplit(reply.location)
                 host, failure = str(datanode.hostname), f"The DataNode {datanode.netloc} failed on {uri}"
                 if datanode.hostname in failed:

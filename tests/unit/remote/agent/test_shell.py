@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from airflow_tfsub.remote.agent.shell import arguments
 from airflow_tfsub.remote.protocol.errors import PermanentAgentError
+from airflow_tfsub.spec.commands import parse_command
 
 
 def output_of(command, value):
@@ -55,3 +56,12 @@ def test_without_pipefail_a_pipe_is_refused(plain_sh, line):
 @pytest.mark.parametrize("line", ["true || true", "echo 'a|b' \"a|b\" a\\|b", "true # a | b", "true >| /dev/null"])
 def test_without_pipefail_any_other_line_runs_and_hides_no_failure(plain_sh, line):
     assert subprocess.run(arguments(f"{line}\nsh -c 'exit 3'; true", {}), capture_output=True).returncode == 3
+
+
+@given(
+    st.lists(st.sampled_from(["%", "log_dir", "%input_path%", "%logdir%", "%percent%", "inputs.a", "5"])).map("".join)
+)
+def test_text_whose_percent_signs_are_replaced_arrives_as_it_was_typed(text):
+    escaped = f"<{text.replace('%', '%percent%')}>"
+    for command in (["printf", "%s", escaped], f"printf %s '{escaped}'"):
+        assert output_of(parse_command(command), "a path") == f"<{text}>".encode()
