@@ -16,7 +16,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # Halve the long waits after a fault, except in a full run.
 test test-clusters test-faults: export TFSUB_TEST_TIME_SCALE := $(if $(FULL),1,0.5)
 
-.PHONY: install demo test test-clusters test-faults lint docs bench constraints clean
+.PHONY: install demo test test-clusters test-faults lint docs site bench constraints clean
 
 install: $(READY)
 
@@ -40,9 +40,13 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# The argument tables in docs/reference.md.
+# The argument tables in docs/reference.md, and the benchmarks' table and chart.
 docs: $(READY)
 	$(BIN)/python -m tests.harness.reference
+	$(BIN)/python -m benchmarks.figures
+
+site: $(READY)
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict --site-dir .cache/site
 
 bench: $(READY) $(SPARK)
 	rm -f $(QUICK_IMPORTS) .venv/lib/*/site-packages/quick_imports.pth

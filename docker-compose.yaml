@@ -1,4 +1,4 @@
-# Airflow with this provider and its examples, to try them out. See docs/getting-started.md.
+# Airflow with this provider and its examples, to try them out. See docs/tutorial.md.
 #   docker compose up                    Airflow and Postgres
 #   docker compose --profile hadoop up   and a Hadoop cluster of one node, as the connection "hadoop"
 name: airflow-tfsub

@@ -14,6 +14,7 @@ from airflow.sdk import DAG, task
 
 from airflow_tfsub import ModelPredictHook, cli, errors
 from airflow_tfsub.provider_info import get_provider_info
+from benchmarks import figures
 from tests.harness.manual import PAGES, blocks, text_of
 from tests.harness.reference import TASKS
 from tests.harness.support import ROOT
@@ -35,11 +36,7 @@ def test_links_lead_somewhere(page):
         assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
 
 
-@pytest.mark.parametrize(
-    "example",
-    blocks(text_of("serving") + text_of("evaluation"), "python"),
-    ids=["gate", "canary", "hook", "own server", "evaluation"],
-)
+@pytest.mark.parametrize("example", blocks(text_of("serving"), "python"), ids=["hook", "own server"])
 def test_a_part_of_a_dag_makes_its_tasks(example):
     with DAG("example") as dag:
         train = TASKS["TFTrainOperator"](task_id="train", command="true", resources="memory=1G")
@@ -47,10 +44,15 @@ def test_a_part_of_a_dag_makes_its_tasks(example):
     assert dag.get_task("serve").upstream_task_ids == {"export"}
 
 
-def test_the_spark_example_makes_its_tasks():
-    with DAG("example") as dag:
-        exec(blocks(text_of("spark"), "python")[0], dict(TASKS))
-    assert dag.get_task("rows").get_flat_relative_ids() == {"fit", "export", "score"}
+@pytest.mark.parametrize(
+    ("guide", "file"), [("feed-from-spark", "dags/spark_clicks.py"), ("operate", "dags/sweep_jobs.py")]
+)
+def test_a_guide_quotes_its_example_as_it_is(guide, file):
+    assert blocks(text_of(f"guides/{guide}"), "python")[0] == f"# {file}\n{(ROOT / file).read_text()}"
+
+
+def test_the_benchmarks_table_and_chart_have_the_stored_figures():
+    assert {path: path.read_text() for path in figures.generated()} == figures.generated()
 
 
 def test_the_job_file_and_submarines_flags_render(tmp_path, capsys):
