@@ -31,7 +31,7 @@ class Figure(NamedTuple):
 
     @property
     def text(self) -> str:
-        return f"{self.value:,g}"
+        return f"{self.value:,g}" if self.value else "under 0.001"
 
 
 def store(benchmark: str, figures: list[Figure]) -> None:
