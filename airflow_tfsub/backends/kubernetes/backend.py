@@ -8,7 +8,7 @@ from typing import Any
 
 from airflow_tfsub.backends.base import Backend
 from airflow_tfsub.backends.interfaces import ChangeFeed, Timing
-from airflow_tfsub.backends.kubernetes import endpoint, network_policy, pods, secret_store, submitting
+from airflow_tfsub.backends.kubernetes import agent_secret, endpoint, network_policy, pods, secret_store, submitting
 from airflow_tfsub.backends.kubernetes.api import JOB, KINDS, POD, Api
 from airflow_tfsub.backends.kubernetes.checks import KubernetesChecks
 from airflow_tfsub.backends.kubernetes.informer import InformerFactory
@@ -124,6 +124,8 @@ class KubernetesBackend(Backend):
             rights += [*endpoint.rights(launch), *(network_policy.RIGHTS if policies else [])]
             submitting.check_rights(self._api, namespace, rights)
             endpoint.check(self._api, launch, namespace)
+            if launch.agent:
+                submitting.create_object(self._api, agent_secret.build(launch.agent, namespace, self._workspace))
             self._index.put(entry)
             # A policy has no owner at first, since it has to be there before the workload.
             for policy in policies:

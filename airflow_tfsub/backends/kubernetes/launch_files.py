@@ -9,7 +9,7 @@ from airflow_tfsub.backends.kubernetes.api import CONFIG_MAP, SECRET, Object, ba
 from airflow_tfsub.backends.kubernetes.options import KubernetesOptions
 from airflow_tfsub.backends.kubernetes.workloads import WorkloadBuilder
 from airflow_tfsub.backends.launch import Launch
-from airflow_tfsub.remote.protocol.pod_layout import AGENT_FILE, BUNDLES_FOLDER, LAUNCH_FILE, LAUNCH_FOLDER, PLAN_FILE
+from airflow_tfsub.remote.protocol.pod_layout import BUNDLES_FOLDER, LAUNCH_FILE, LAUNCH_FOLDER, PLAN_FILE
 from airflow_tfsub.storage import hdfs
 from airflow_tfsub.storage.workspace import Workspace
 
@@ -17,12 +17,11 @@ from airflow_tfsub.storage.workspace import Workspace
 def launch_files(
     launch: Launch, builder: WorkloadBuilder, workspace: Workspace, options: KubernetesOptions
 ) -> list[Object]:
-    """Return the Secret with the agent and its credentials, and without a workspace a ConfigMap for each bundle."""
+    """Return the Secret with the launch's credentials, and without a workspace a ConfigMap for each bundle."""
     store, maps = workspace.store, pods.bundle_maps(launch)
     files = {f"{name}.{key}": text.encode() for name, role in launch.roles.items() for key, text in role.env.items()}
     with as_unavailable():
         if launch.agent:
-            files[AGENT_FILE] = store.read(launch.agent)
             files[LAUNCH_FILE] = json.dumps(_launch_file(launch, builder, workspace, options)).encode()
         if launch.agent and not launch.uses_workspace:
             files[PLAN_FILE] = store.read(launch.plan)

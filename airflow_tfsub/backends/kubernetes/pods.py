@@ -6,6 +6,7 @@ import os
 import posixpath
 from collections.abc import Mapping
 
+from airflow_tfsub.backends.kubernetes import agent_secret
 from airflow_tfsub.backends.kubernetes.api import Object
 from airflow_tfsub.backends.kubernetes.images import stock_image
 from airflow_tfsub.backends.kubernetes.options import KubernetesOptions
@@ -79,7 +80,7 @@ def _with_server(pod: Object, sidecar: Sidecar) -> Object:
         answers = {"tcpSocket": {"port": POD_PORT}, "periodSeconds": 1}
         server["startupProbe"] = {**answers, "failureThreshold": 1_000_000}
         server["livenessProbe"] = {**answers, "failureThreshold": round(HUNG_SECONDS)}
-    # The agent's Secret holds the workspace's keys.
+    # The launch's Secret holds the workspace's keys.
     server["volumeMounts"] = [*(m for m in main["volumeMounts"] if not m["mountPath"].startswith("/tfsub/")), models]
     agent = {key: value for key, value in main.items() if key not in ("ports", "livenessProbe", "startupProbe")}
     agent |= {"resources": _AGENT_RESOURCES, "volumeMounts": [*main["volumeMounts"], models]}
@@ -147,7 +148,8 @@ def _agent(launch: Launch, role: str, options: KubernetesOptions, container: Obj
     python = launch.python or ("python3" if role_launch.image or launch.manifest else options.python)
     user_command = [*container.get("command", []), *container.get("args", [])] if role_launch.own_command else []
     fields = {"TFSUB_AGENT_HOST": "status.podIP", "TFSUB_AGENT_INDEX": index_field}
-    folders: dict[str, Object] = {pod_layout.LAUNCH_FOLDER: {"secret": {"secretName": launch.name}}}
+    secrets = [{"secret": {"name": name}} for name in (launch.name, agent_secret.name_for(str(launch.agent)))]
+    folders: dict[str, Object] = {pod_layout.LAUNCH_FOLDER: {"projected": {"sources": secrets}}}
     folders[pod_layout.WORK_FOLDER] = {"emptyDir": {}}
     if sources := [{"configMap": {"name": name}} for name in bundle_maps(launch).values()]:
         folders[pod_layout.BUNDLES_FOLDER] = {"projected": {"sources": sources}}

@@ -104,6 +104,14 @@ def test_kubectl_shows_the_output_and_no_object_shows_a_secret(jobs, kube):
     assert kube.tfjob()["spec"]["runPolicy"]["cleanPodPolicy"] == "None"
 
 
+def test_jobs_share_the_agent_and_their_own_secrets_are_small(jobs, kube):
+    runs = [jobs.start(command="echo up; sleep 600") for _ in range(2)]
+    for run in runs:
+        run.until("up")
+    large = [each["metadata"] for each in kube.all("v1", "Secret") if len(json.dumps(each["data"])) > 10_000]
+    assert [(each["labels"], "ownerReferences" in each) for each in large] == [({"airflow-tfsub/agent": "true"}, False)]
+
+
 def test_a_pod_uses_s3_keys_of_its_own_where_the_connection_has_none(kube, testbed, monkeypatch):
     keys = {name.upper(): value for name, value in stores.S3.items() if name.startswith("aws")}
     for name, value in {**keys, "AWS_EC2_METADATA_DISABLED": "true"}.items():
