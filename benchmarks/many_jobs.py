@@ -1,6 +1,7 @@
 """10,000 deferred jobs in one triggerer: its event loop, its memory, and at 200 its requests."""
 
 import json
+import os
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -28,6 +29,8 @@ PEER = "airflow.providers.cncf.kubernetes.triggers.job.KubernetesJobTrigger"
 
 
 def measure(folder: Path) -> list[float]:
+    # S3 has no TLS here, and each job's Secret would hold a copy of the file.
+    os.environ.pop("AWS_CA_BUNDLE", None)
     kube = Kube(folder, "Kueue's reasons", "Indexed Jobs")
     with TcpProxy(kube.admin.host, kube.authority) as api, TcpProxy(stores.S3["endpoint_url"]) as storage:
         triggers = [trigger_of(run) for run in _queued(kube, folder)]

@@ -104,7 +104,9 @@ def test_kubectl_shows_the_output_and_no_object_shows_a_secret(jobs, kube):
     assert kube.tfjob()["spec"]["runPolicy"]["cleanPodPolicy"] == "None"
 
 
-def test_jobs_share_the_agent_and_their_own_secrets_are_small(jobs, kube):
+def test_jobs_share_the_agent_and_their_own_secrets_are_small(kube, monkeypatch):
+    monkeypatch.delenv("AWS_CA_BUNDLE", raising=False)
+    jobs = kube.open()
     runs = [jobs.start(command="echo up; sleep 600") for _ in range(2)]
     for run in runs:
         run.until("up")
