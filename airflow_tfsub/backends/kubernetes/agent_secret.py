@@ -6,7 +6,8 @@ The API server keeps every Secret in memory, so a copy for each of some thousand
 import hashlib
 
 from airflow_tfsub.backends.base import as_unavailable
-from airflow_tfsub.backends.kubernetes.api import SECRET, Object, base64_data
+from airflow_tfsub.backends.kubernetes import submitting
+from airflow_tfsub.backends.kubernetes.api import SECRET, Api, base64_data
 from airflow_tfsub.remote.protocol.pod_layout import AGENT_FILE
 from airflow_tfsub.storage.workspace import Workspace
 
@@ -18,9 +19,14 @@ def name_for(agent_uri: str) -> str:
     return f"tfsub-agent-{hashlib.sha256(agent_uri.encode()).hexdigest()[:16]}"
 
 
-def build(agent_uri: str, namespace: str, workspace: Workspace) -> Object:
-    """Return the Secret. It has no owner, and outlives the launch that creates it."""
+def ensure(api: Api, namespace: str, agent_uri: str, workspace: Workspace) -> None:
+    """Create the Secret unless it exists. It has no owner, and outlives the launch that creates it."""
+    metadata = {"name": name_for(agent_uri), "namespace": namespace, "labels": {LABEL: "true"}}
+    empty = SECRET.new(metadata, immutable=True)
+    with submitting.refusals(empty):
+        # A real create goes into etcd's log even if the name is taken, and a get would send the whole agent back.
+        if api.create(empty, dryRun="All") is None:
+            return
     with as_unavailable():
         agent = workspace.store.read(agent_uri)
-    metadata = {"name": name_for(agent_uri), "namespace": namespace, "labels": {LABEL: "true"}}
-    return SECRET.new(metadata, immutable=True, data=base64_data({AGENT_FILE: agent}))
+    submitting.create_object(api, {**empty, "data": base64_data({AGENT_FILE: agent})})

@@ -174,11 +174,11 @@ class Api:
     def items(self, kind: Kind, namespace: str, **query: Any) -> list[Object]:
         return list(self.call("GET", kind.path(namespace), **query)["items"] or [])
 
-    def create(self, obj: Object) -> Object | None:
+    def create(self, obj: Object, **query: str) -> Object | None:
         """Create an object and return it, or return None if it exists already."""
         path = Kind.of(obj).path(obj["metadata"]["namespace"])
         try:
-            return dict(self.call("POST", path, obj, fieldValidation="Strict"))
+            return dict(self.call("POST", path, obj, fieldValidation="Strict", **query))
         except ApiError as error:
             if error.status != 409 or "already exists" not in error.message:
                 raise

@@ -125,7 +125,7 @@ class KubernetesBackend(Backend):
             submitting.check_rights(self._api, namespace, rights)
             endpoint.check(self._api, launch, namespace)
             if launch.agent:
-                submitting.create_object(self._api, agent_secret.build(launch.agent, namespace, self._workspace))
+                agent_secret.ensure(self._api, namespace, launch.agent, self._workspace)
             self._index.put(entry)
             # A policy has no owner at first, since it has to be there before the workload.
             for policy in policies:
