@@ -13,7 +13,7 @@ from airflow_tfsub.jobs.submission import new_record
 from benchmarks.triggerer import Triggerer, trigger_of
 from tests.harness.kube import Kube
 from tests.harness.kubernetes import stores
-from tests.harness.support import Jobs, Run, eventually
+from tests.harness.support import Jobs, Run
 from tests.harness.tcp_proxy import TcpProxy
 
 TARGETS = {
@@ -23,8 +23,9 @@ TARGETS = {
     "requests a minute to S3 for 200 queued jobs": 200,
 }
 JOBS, COMPARED = 10_000, 200
-# Ours are counted over two of a queued job's polls, which is one renewal of its lease.
-SETTLE_SECONDS, OUR_SECONDS, PEER_SECONDS = 30, 240, 60
+# Ours are counted for as long as a queued job's status is cached, so that each of its regular requests is included.
+SETTLE_SECONDS, OUR_SECONDS, PEER_SECONDS = 30, 600, 60
+QUEUED = "Kueue holds it"
 PEER = "airflow.providers.cncf.kubernetes.triggers.job.KubernetesJobTrigger"
 
 
@@ -46,21 +47,21 @@ def measure(folder: Path) -> list[float]:
             time.sleep(15)
             with_one = triggerer.megabytes()
             triggerer.defer(triggers[1:COMPARED])
+            triggerer.wait_for(QUEUED)
             ours, to_storage = _requests_a_minute(OUR_SECONDS, api, storage)
             print(
                 f"  requests a minute at {COMPARED} jobs: ours {ours}, theirs {theirs}; to S3 {to_storage}", flush=True
             )
-            began = time.monotonic()
             triggerer.defer(triggers[COMPARED:])
-            eventually(lambda: all("Kueue holds it" in file.read_text() for file in triggerer.logs()), 1200, 15)
-            print(f"  all {JOBS:,} were followed after {time.monotonic() - began:.0f} s", flush=True)
+            triggerer.wait_for(QUEUED)
             with_all = _requests_a_minute(2 * PEER_SECONDS, api, storage)
             memory, blocks = triggerer.megabytes(), triggerer.blocks()
+            print(f"  the longest blocks: {', '.join(f'{each:.2f}' for each in sorted(blocks)[-5:])}", flush=True)
+            _time_a_restart(triggerer)
             if triggerer.deferred() != JOBS:
                 sys.exit("Not all tasks are still deferred.")
     print(f"  memory: {with_one:.0f} MB with one job, {memory:.0f} MB with {JOBS:,}")
     print(f"  requests a minute at {JOBS:,} jobs: {with_all[0]} to the API server, {with_all[1]} to S3")
-    print(f"  the longest blocks: {', '.join(f'{each:.2f}' for each in sorted(blocks)[-5:])}")
     return [max(blocks, default=0), (memory - with_one) / (JOBS - 1), ours / theirs, to_storage]
 
 
@@ -77,6 +78,14 @@ def _queued(kube: Kube, folder: Path) -> list[Run]:
 
     with ThreadPoolExecutor(3) as pool:
         return list(pool.map(submit, range(JOBS)))
+
+
+def _time_a_restart(triggerer: Triggerer) -> None:
+    triggerer.restart()
+    began = time.monotonic()
+    triggerer.wait_for(QUEUED)
+    print(f"  after a restart, all were followed within {time.monotonic() - began:.0f} s")
+    print(f"  its longest block: {max(triggerer.blocks(), default=0):.1f} s; memory: {triggerer.megabytes():.0f} MB")
 
 
 def _requests_a_minute(seconds: int, *lines: TcpProxy) -> list[int]:

@@ -8,7 +8,6 @@ from benchmarks.triggerer import Triggerer, trigger_of
 from tests.harness.kube import Kube
 from tests.harness.kubernetes import stores
 from tests.harness.kubernetes.settings import ADDRESS
-from tests.harness.support import eventually
 from tests.harness.tcp_proxy import TcpProxy
 
 # A fifth of the 14,935 at commit cc055c6, which is five times what 40 jobs made. Its 200 agents overload two cores.
@@ -26,7 +25,7 @@ def measure(folder: Path) -> list[float]:
         kube.extras["s3_connection"] = {**stores.S3, "endpoint_url": by_airflow.url}
         with Triggerer(folder / "airflow", JOBS, kube.connections()) as triggerer:
             triggerer.defer([trigger_of(run) for run in runs])
-            eventually(lambda: all("] up" in file.read_text() for file in triggerer.logs()), 600, 5)
+            triggerer.wait_for("] up")
             time.sleep(SETTLE_SECONDS)
             for proxy in (by_airflow, by_agents):
                 proxy.requests.clear()

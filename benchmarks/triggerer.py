@@ -14,6 +14,8 @@ from tests.harness.airflow import Airflow
 from tests.harness.support import Run, eventually
 
 Trigger = tuple[str, dict[str, Any]]
+# About what the 32 workers of a default Airflow can submit.
+DEFERRALS_A_SECOND = 10
 DAG = """
 from airflow.sdk import DAG
 from airflow_tfsub import TFTrainOperator
@@ -22,17 +24,19 @@ with DAG("many", is_paused_upon_creation=True):
     TFTrainOperator.partial(task_id="train").expand(command=["true"] * {tasks})
 """
 DEFER = """
-import json, sys
+import json, sys, time
 from airflow.models import TaskInstance, Trigger
 from airflow.utils.session import create_session
 
-with create_session() as session:
-    tasks = {task.map_index: task for task in session.query(TaskInstance)}
-    for index, (path, arguments) in json.load(sys.stdin):
-        session.add(trigger := Trigger(path, arguments))
-        session.flush()
-        task = tasks[index]
-        task.state, task.trigger_id, task.next_method = "deferred", trigger.id, "execute_complete"
+began = time.monotonic()
+for second, batch in enumerate(json.load(sys.stdin)):
+    time.sleep(max(0, began + second - time.monotonic()))
+    with create_session() as session:
+        tasks = session.query(TaskInstance).filter(TaskInstance.map_index.in_([index for index, _ in batch]))
+        for task, (_, (path, arguments)) in zip(tasks.order_by(TaskInstance.map_index).all(), batch):
+            session.add(trigger := Trigger(path, arguments))
+            session.flush()
+            task.state, task.trigger_id, task.next_method = "deferred", trigger.id, "execute_complete"
 """
 
 
@@ -54,16 +58,27 @@ class Triggerer(contextlib.ExitStack):
         self.callback(self.airflow.stop)
         self.airflow.start()
         self.airflow.trigger("many", home)
+        self.restart()
+
+    def restart(self) -> None:
+        """Stop all of Airflow, and start a triggerer alone, without the earlier logs."""
         self.airflow.stop()
-        (home / "triggerer.log").unlink()
+        for log in (self.airflow.home / "triggerer.log", *self.logs()):
+            log.unlink()
         self.airflow.start_server("triggerer")
+
+    def wait_for(self, text: str) -> None:
+        """Wait until each deferred task has logged this."""
+        eventually(lambda: sum(text in file.read_text() for file in self.logs()) == self._count, 1800, 5)
 
     def defer(self, triggers: list[Trigger]) -> None:
         """And wait until they all run."""
-        numbered = json.dumps(list(enumerate(triggers, self._count))).encode()
-        subprocess.run([sys.executable, "-c", DEFER], input=numbered, env=self.airflow.env, check=True)
+        numbered = list(enumerate(triggers, self._count))
+        batches = [numbered[at : at + DEFERRALS_A_SECOND] for at in range(0, len(numbered), DEFERRALS_A_SECOND)]
+        given = json.dumps(batches).encode()
+        subprocess.run([sys.executable, "-c", DEFER], input=given, env=self.airflow.env, check=True)
         self._count += len(triggers)
-        eventually(lambda: sum(file.stat().st_size > 0 for file in self.logs()) == self._count, 1800, 5)
+        self.wait_for("starting")
 
     def logs(self) -> list[Path]:
         return list(self.airflow.home.glob("logs/dag_id=many/**/*.log"))

@@ -30,7 +30,8 @@ from airflow_tfsub.storage.tokens import checked_token
 _HDFS_RETRY_SECONDS = 30.0
 _GOOGLE = "google_cloud_platform"
 _WEBHDFS = ("host", "port", "prefix", "login", "password", "use_ssl", "verify", "cert", "key", "headers", "cookies")
-_SHARED, _SHARING = weakref.WeakValueDictionary[str, ClusterContext](), threading.Lock()
+_SHARED = weakref.WeakValueDictionary[str, ClusterContext]()
+_LOOKING_UP: dict[str, threading.Lock] = {}  # by connection
 _LAST_LOOKUP: dict[str, tuple[float, str]] = {}  # by connection: its time, and its key in _SHARED
 
 
@@ -72,8 +73,10 @@ def shared_cluster_for(conn_id: str, since: float) -> ClusterContext:
     The connection is as it was at some time after `since`, by the monotonic clock. So waiters that start together
     share one lookup.
     """
-    looked_up_at, key = _LAST_LOOKUP.get(conn_id, (0, ""))
-    first = (_SHARED.get(key) if looked_up_at > since else None) or _look_up_shared(conn_id)
+    # One at a time, since a busy triggerer answers only a few lookups a second.
+    with _LOOKING_UP.setdefault(conn_id, threading.Lock()):
+        looked_up_at, key = _LAST_LOOKUP.get(conn_id, (0, ""))
+        first = (_SHARED.get(key) if looked_up_at > since else None) or _look_up_shared(conn_id)
     return dataclasses.replace(first, backend=first.backend.changes.with_shared_clients(), shared_with=first)
 
 
@@ -92,9 +95,8 @@ def _look_up_shared(conn_id: str) -> ClusterContext:
 
     cluster = cluster_for(conn_id, find)
     key = hashlib.sha256(repr(fingerprint).encode()).hexdigest()
-    with _SHARING:
-        _LAST_LOOKUP[conn_id] = (began, key)
-        return _SHARED.setdefault(key, cluster)
+    _LAST_LOOKUP[conn_id] = (began, key)
+    return _SHARED.setdefault(key, cluster)
 
 
 def stores_for(conn_id: str) -> Stores:

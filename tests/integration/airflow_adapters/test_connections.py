@@ -1,9 +1,12 @@
 """From Airflow's connections to a ClusterContext."""
 
 import json
+import time
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
+from airflow.sdk import Connection
 from airflow.sdk.exceptions import ErrorType
 from airflow.sdk.execution_time import task_runner
 from airflow.sdk.execution_time.comms import (
@@ -17,7 +20,7 @@ from airflow.sdk.execution_time.comms import (
 
 from airflow_tfsub.backends.cluster import LOCAL
 from airflow_tfsub.errors import ConnectionNotFound, SpecError, Unavailable
-from airflow_tfsub.integrations import missing_connection
+from airflow_tfsub.integrations import connections, missing_connection
 from airflow_tfsub.integrations.connections import cluster_for
 from airflow_tfsub.integrations.spark_connection import server_for
 from airflow_tfsub.triggers.waiters import UNCONNECTED_SECONDS, JobWaiter
@@ -84,6 +87,21 @@ def test_a_default_connection_that_has_been_a_cluster_never_means_this_machine_a
         cluster_for("tfsub_default")
     with pytest.raises(ConnectionNotFound, match=f"(?s)has been a kubernetes cluster.*{CREATE_LOCAL}"):
         cluster_for("tfsub_default")
+
+
+def test_triggers_that_start_together_share_one_lookup_even_if_it_is_slow(monkeypatch):
+    lookups = []
+
+    def find_slowly(conn_id):
+        lookups.append(conn_id)
+        time.sleep(0.2)
+        return Connection(conn_id=conn_id, conn_type=LOCAL)
+
+    monkeypatch.setattr(connections, "find_in_task", find_slowly)
+    started = time.monotonic()
+    with ThreadPoolExecutor(8) as pool:
+        clusters = list(pool.map(connections.shared_cluster_for, ["slow"] * 8, [started] * 8))
+    assert (lookups, len({id(each.shared_with) for each in clusters})) == (["slow"], 1)
 
 
 def test_a_yarn_connection_draws_on_airflows_webhdfs_and_aws_connections(monkeypatch):
