@@ -35,7 +35,7 @@ def measure(folder: Path) -> list[float]:
     kube = Kube(folder, "Kueue's reasons", "Indexed Jobs")
     with TcpProxy(kube.admin.host, kube.authority) as api, TcpProxy(stores.S3["endpoint_url"]) as storage:
         triggers = [trigger_of(run) for run in _queued(kube, folder)]
-        kube.write_kubeconfig(api.url)
+        kube.write_kubeconfig(api.url, expirationSeconds=3 * 3600)
         kube.extras["s3_connection"] = {**stores.S3, "endpoint_url": storage.url}
         peers = {"conn_type": "kubernetes", "extra": {"kube_config_path": str(kube.kubeconfig)}}
         env = {**kube.connections(), "AIRFLOW_CONN_KUBERNETES_DEFAULT": json.dumps(peers)}

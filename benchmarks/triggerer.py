@@ -69,7 +69,13 @@ class Triggerer(contextlib.ExitStack):
 
     def wait_for(self, text: str) -> None:
         """Wait until each deferred task has logged this."""
-        eventually(lambda: sum(text in file.read_text() for file in self.logs()) == self._count, 1800, 5)
+        found: set[Path] = set()
+
+        def have_all() -> bool:
+            found.update([file for file in self.logs() if file not in found and text in file.read_text()])
+            return len(found) == self._count
+
+        eventually(have_all, 1800, 15)
 
     def defer(self, triggers: list[Trigger]) -> None:
         """And wait until they all run."""
