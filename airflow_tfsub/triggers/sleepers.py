@@ -30,13 +30,17 @@ class Sleepers:
         """Sleep for `seconds`, or until `until` is true. That is called once a second, and must not block."""
         if seconds <= 0 or until():
             return
-        woken = asyncio.get_running_loop().create_future()
+        # Not asyncio.wait, whose many objects for each sleeper make a garbage collection block the loop for longer.
+        loop = asyncio.get_running_loop()
+        woken = loop.create_future()
+        timer = loop.call_later(seconds, _wake, woken)
         self._conditions[woken] = until
         if not self._checker or self._checker.done():
             self._checker = asyncio.create_task(self._check_all())
         try:
-            await asyncio.wait([woken], timeout=seconds)
+            await woken
         finally:
+            timer.cancel()
             del self._conditions[woken]
 
     async def _check_all(self) -> None:
@@ -45,9 +49,14 @@ class Sleepers:
             sleeping = iter(list(self._conditions))
             while batch := list(itertools.islice(sleeping, BATCH)):
                 for woken in batch:
-                    if not woken.done() and woken in self._conditions and self._conditions[woken]():
-                        woken.set_result(None)
+                    if woken in self._conditions and self._conditions[woken]():
+                        _wake(woken)
                 await asyncio.sleep(0)
+
+
+def _wake(woken: asyncio.Future[None]) -> None:
+    if not woken.done():
+        woken.set_result(None)
 
 
 _SLEEPERS = RunVar[Sleepers]("airflow_tfsub.sleepers")

@@ -65,9 +65,11 @@ class WatchTrigger(BaseTrigger):
 
     async def _sleep(self, shortest: float, longest: float) -> None:
         """Sleep for `longest` seconds, or only `shortest` if the cluster reports a change."""
-        waiter = self._open()
         await asyncio.sleep(min(shortest, longest))
-        await Sleepers.for_current_loop().sleep(longest - shortest, until=lambda: waiter.has_changed)
+        await Sleepers.for_current_loop().sleep(longest - shortest, until=self._has_changed)
+
+    def _has_changed(self) -> bool:
+        return self._open().has_changed
 
     def _open(self) -> Waiter:
         # Imported here, off the event loop.
