@@ -174,7 +174,7 @@ class Api:
     def items(self, kind: Kind, namespace: str, **query: Any) -> list[Object]:
         return list(self.call("GET", kind.path(namespace), **query)["items"] or [])
 
-    def create(self, obj: Object, **query: str) -> Object | None:
+    def create(self, obj: Object, **query: Any) -> Object | None:
         """Create an object and return it, or return None if it exists already."""
         path = Kind.of(obj).path(obj["metadata"]["namespace"])
         try:
