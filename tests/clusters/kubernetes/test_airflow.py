@@ -31,6 +31,13 @@ with DAG("others", default_args={"poke_interval": 1}):
     TFTrainSensor(task_id="good", tfjob="good", deferrable=True)
     TFTrainSensor(task_id="bad", tfjob="bad")
 """
+MANIFEST = """
+from airflow.sdk import DAG
+from airflow_tfsub import TFTrainOperator
+
+with DAG("manifest"):
+    TFTrainOperator(task_id="train", job_file="job.json")
+"""
 
 
 @pytest.mark.alone
@@ -113,8 +120,10 @@ def test_the_command_runs_a_manifest_without_a_workspace_and_lists_it(kube, tmp_
 @pytest.mark.alone
 @pytest.mark.timeout(600)
 @pytest.mark.slow
-def test_the_check_in_the_browser_names_the_rights_that_a_connection_lacks(kube, tmp_path):
+def test_the_pages_name_the_rights_that_a_connection_lacks_and_invent_no_resources_for_a_manifest(kube, tmp_path):
     (tmp_path / "dags").mkdir()
+    (tmp_path / "dags" / "manifest.py").write_text(MANIFEST)
+    (tmp_path / "dags" / "job.json").write_text(json.dumps(tfjob(kube, {"Worker": (1, "true")})))
     airflow, saved = Airflow(tmp_path), json.loads(kube.connections()["AIRFLOW_CONN_TFSUB_DEFAULT"])
     airflow.env |= {"AIRFLOW__CORE__DAGS_FOLDER": str(tmp_path / "dags"), "AIRFLOW__CORE__TEST_CONNECTION": "Enabled"}
     airflow.env |= kube.connections()
@@ -128,3 +137,8 @@ def test_the_check_in_the_browser_names_the_rights_that_a_connection_lacks(kube,
         expect(browser.row("may not create secrets").locator(".badge")).to_have_text("failed")
         browser.check_connection("tfsub_default")
         expect(browser.frame.locator("#verdict")).to_have_text("Jobs can run on it")
+
+        run = airflow.trigger("manifest", tmp_path)
+        assert run.end() == {"train": ("success", 1)}
+        browser.open_tab(run, "train")
+        expect(browser.row("worker-0").locator("td.short")).to_have_text(["\N{EN DASH} MB", "\N{EN DASH} vcores"])

@@ -189,6 +189,16 @@ def test_a_failure_before_the_launch_is_shown_with_its_cure(airflow, browser):
 
 
 @pytest.mark.slow
+def test_another_connection_of_the_dag_that_cannot_be_read_does_not_hide_the_error(airflow, browser):
+    airflow.call("variables", {"key": "tfsub_dags_on.a_lost_one", "value": "unlaunched"})
+    run = airflow.trigger("unlaunched")
+    run.end()
+    browser.open_tab(run, "requirement")
+    expect(browser.frame.locator("#error")).to_contain_text("absent-1.0")
+    expect(browser.frame.locator("main")).to_contain_text("Connection a_lost_one cannot be read")
+
+
+@pytest.mark.slow
 def test_a_job_that_nobody_waits_for_shows_its_own_state_and_only_its_own_curves(airflow, browser, tmp_path):
     run = airflow.trigger("unwaited", tmp_path)
     assert set(run.end().values()) == {("success", 1)}

@@ -112,6 +112,20 @@ def test_a_deleted_connection_is_named_and_hides_no_other(airflow, browser, tmp_
 
 
 @pytest.mark.slow
+def test_a_deleted_default_connection_that_was_a_cluster_is_not_taken_for_this_machine(airflow, browser, tmp_path):
+    for dag in ("unlaunched", "private_models"):
+        airflow.trigger(dag, tmp_path).end()
+    airflow.call("variables", {"key": "tfsub_default_is_cluster", "value": "tfsub_yarn"})
+    try:
+        browser.open("plugin/models")
+        expect(browser.frame.locator("header")).to_contain_text(re.compile("Airflow no longer has: .*tfsub_default"))
+        expect(browser.frame.locator("[aria-current]")).not_to_have_text("tfsub_default")
+        expect(browser.frame.locator("main")).not_to_contain_text("Airflow did not find the connection")
+    finally:
+        assert http_delete(airflow, "variables/tfsub_default_is_cluster") == 204
+
+
+@pytest.mark.slow
 def test_a_versions_page_has_its_origin_its_evaluation_and_its_canary(airflow, browser, scoring_models, tmp_path):
     cluster = open_cluster(LOCAL, {}, Settings(workspace=str(airflow.workspaces[0])))
     jobs, data = Jobs(cluster, tmp_path), parquet(clicks(600).drop_columns("id"), tmp_path / "rows.parquet")

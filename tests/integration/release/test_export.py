@@ -14,6 +14,7 @@ from airflow_tfsub.errors import ModelError, ModelRejected, Unavailable
 from airflow_tfsub.models import checksums
 from airflow_tfsub.models.metrics import read_metrics
 from airflow_tfsub.models.repository import Repository
+from airflow_tfsub.release.catalogue import Catalogue
 from airflow_tfsub.release.export import export_model
 from airflow_tfsub.remote.fs.local import FileStore
 from airflow_tfsub.remote.protocol.checkpoints import tensor_bundle
@@ -35,6 +36,21 @@ def export(cluster, model, run_id="run", **more):
 @pytest.fixture
 def trained(jobs, made):
     return jobs.run(COPY, env={"MODEL": str(made / "double")}, input_path=str(made)).result
+
+
+def test_a_manifest_that_may_not_be_read_hides_no_other_version(cluster, made, monkeypatch):
+    closed, _ = (export(cluster, made / "double", run_id)["uri"] for run_id in ("first", "second"))
+    read = FileStore.read
+
+    # No file's mode keeps root out, and CI runs as root.
+    def read_unless_closed(store, uri, *more):
+        if uri.startswith(closed):
+            raise PermissionError(f"Permission denied: {uri}")
+        return read(store, uri, *more)
+
+    monkeypatch.setattr(FileStore, "read", read_unless_closed)
+    found = [(each.version, each.damage) for each in Catalogue(cluster).entries("m")]
+    assert found == [(2, None), (1, f"Permission denied: {closed}/manifest.json")]
 
 
 def test_a_version_has_tensorflow_servings_layout_and_a_manifest(cluster, trained, made):
