@@ -15,6 +15,7 @@ from airflow_tfsub.backends.status import State
 from airflow_tfsub.bundle.bundle_store import BundleStore
 from airflow_tfsub.bundle.probing import Probe
 from airflow_tfsub.bundle.programs import pack_program
+from airflow_tfsub.jobs.cleanup import wait_for_deletions
 from airflow_tfsub.release.export import export_model
 from airflow_tfsub.remote.fs.store import join
 from airflow_tfsub.remote.protocol.layout import LaunchDir
@@ -161,6 +162,7 @@ def test_from_data_to_a_prediction_through_a_crash(jobs, cluster):
     status, answer = http(f"{endpoint}/v1/models/digits:predict", {"instances": [[0.5] * 64]}, bearer())
     assert (status, sum(answer["predictions"][0])) == (200, pytest.approx(1))
     ServiceController(cluster, "digits").stop()
+    wait_for_deletions()
     assert not cluster.backend.list()
 
 

@@ -13,6 +13,7 @@ import pytest
 
 from airflow_tfsub.backends.cluster import BACKENDS, LOCAL
 from airflow_tfsub.errors import ServiceFailed
+from airflow_tfsub.jobs.cleanup import wait_for_deletions
 from airflow_tfsub.jobs.kinds.prepare import PREPARE
 from airflow_tfsub.models.repository import Repository
 from airflow_tfsub.models.saved_model import check_model
@@ -226,6 +227,7 @@ def test_a_jobs_tensorboard_shows_live_curves_and_ends_by_itself_after_its_time(
     url = run.wait().result["tensorboard"]
     assert last_loss(url, "log_dir", run.token) == 0.25
     assert last_loss(url, "log_dir", "wrong") == (0.25 if cluster.conn_type == LOCAL else None)
+    wait_for_deletions()
     [launch] = cluster.backend.list()
     eventually(lambda: cluster.backend.describe(launch).gone, 60, cluster.poll_interval)
     assert last_loss(url, "log_dir", run.token) is None

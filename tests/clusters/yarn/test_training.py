@@ -42,12 +42,12 @@ def test_two_jobs_train_at_once_on_one_node_or_on_two(jobs, yarn, data):
     assert apart.wait().result["metrics"]["accuracy"] >= 0.95
     assert apart.report("worker-0").host != apart.report("worker-1").host
     assert [together.wait().said(f"worker-{index}")[-1] for index in range(3)] == ["3 called"] * 3
+    for run in (apart, together):
+        yarn.assert_ended(run, "SUCCEEDED")
     first, second = yarn.application(apart), yarn.application(together)
     assert second["launchTime"] < first["finishedTime"]
     assert apart.result["cluster_id"] == first["id"]
     assert first["id"] in apart.log
-    for run in (apart, together):
-        yarn.assert_ended(run, "SUCCEEDED")
     assert not [file.name for file in yarn.store.walk(yarn.root) if file.name.endswith(".tmp")]
 
 
