@@ -17,8 +17,8 @@ from tests.harness.release_dags import check_release
 from tests.harness.support import eventually, http, processes, take_down
 
 pytestmark = [pytest.mark.xdist_group("airflow"), pytest.mark.timeout(600)]
-BOTH = pytest.mark.parametrize("mode", ["blocking", "deferred"])
-ALL = pytest.mark.parametrize("mode", ["blocking", "deferred", "rescheduled"])
+SLOW_MODES = [pytest.param(mode, marks=pytest.mark.slow) for mode in ("blocking", "rescheduled")]
+ALL = pytest.mark.parametrize("mode", ["deferred", *SLOW_MODES])
 WAITING = {"blocking": "running", "deferred": "deferred", "rescheduled": "up_for_reschedule"}
 
 
@@ -55,6 +55,7 @@ def test_airflow_knows_the_provider_its_connection_form_and_its_settings(airflow
     assert subprocess.check_output(argv, env=airflow.env, text=True).split()[-1] == "1800"
 
 
+@pytest.mark.slow
 def test_a_killed_worker_is_resumed_by_an_airflow_retry_and_the_model_is_served(airflow, tmp_path):
     run = airflow.trigger("retrain_deferred", tmp_path).until_logged("train", "[worker-1] Epoch 7/")
     job = re.search(r"Job (\S+),", run.log("train"))[1]
@@ -94,9 +95,7 @@ def test_a_deferred_canary_that_is_withdrawn_is_not_retried_and_a_good_one_is_pr
     assert answers == {str((200, {"predictions": [[100.0 * each, float(each)]]})) for each in (2, 3)}
 
 
-@pytest.mark.parametrize(
-    "mode", ["deferred", *(pytest.param(mode, marks=pytest.mark.slow) for mode in ("blocking", "rescheduled"))]
-)
+@ALL
 def test_sensors_see_detached_work_through(airflow, tmp_path, made, mode):
     shutil.copytree(made / "double", tmp_path / "in" / "model")
     run = airflow.trigger(f"detached_{mode}", tmp_path).until("source", WAITING[mode])
@@ -119,7 +118,7 @@ def test_a_sensor_that_times_out_cancels_its_job(airflow, tmp_path, mode):
     nothing_runs(airflow)
 
 
-@BOTH
+@pytest.mark.parametrize("mode", ["blocking", "deferred"])
 def test_failures_name_their_cause_and_only_transient_ones_are_retried(airflow, tmp_path, made, mode):
     shutil.copytree(made / "double", tmp_path / "model")
     run = airflow.trigger(f"failing_{mode}", tmp_path)

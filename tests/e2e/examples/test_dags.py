@@ -37,6 +37,7 @@ def test_a_value_from_the_form_stays_text_and_the_export_waits_for_approval(airf
     )
 
 
+@pytest.mark.slow
 def test_etl_waits_for_its_partition_and_skips_a_day_without_rows(airflow, tmp_path, digits):
     airflow.call("variables", {"key": "digits_source", "value": str(tmp_path)})
     run = airflow.first_run("etl_digits").until("partition", "deferred")

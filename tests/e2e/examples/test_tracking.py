@@ -58,6 +58,7 @@ def test_runs_versions_and_the_alias_follow_the_tasks(airflow, mlflow):
     assert (mlflow.served("tracked"), len(mlflow.versions("tracked"))) == (None, 2)
 
 
+@pytest.mark.slow
 def test_an_outage_only_warns_and_the_export_makes_up_for_it(cluster, jobs, mlflow, monkeypatch):
     lines, job = [], jobs.run(command="echo 1 > %saved_model_path%/model", hyperparameters={"rate": 1}).result
 

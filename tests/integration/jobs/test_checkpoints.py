@@ -31,14 +31,13 @@ def start(jobs, ending, writer="worker-0", **arguments):
 @pytest.mark.parametrize(
     ("ending", "arguments"),
     [
-        (KILLED, {}),
-        (KILLED, {"staging": "copy"}),
-        (KILLED, {"checkpoint_path": "own"}),
-        (KILLED, {"writer": "worker-1"}),
-        (SLOW_TO_DIE, {}),
-        (SLOW_TO_DIE, {"writer": "worker-1"}),
+        pytest.param(KILLED, {}, id="killed"),
+        pytest.param(KILLED, {"staging": "copy"}, id="staged"),
+        pytest.param(KILLED, {"checkpoint_path": "own"}, id="own folder", marks=pytest.mark.slow),
+        pytest.param(KILLED, {"writer": "worker-1"}, id="written by a peer", marks=pytest.mark.slow),
+        pytest.param(SLOW_TO_DIE, {}, id="slow to die", marks=pytest.mark.slow),
+        pytest.param(SLOW_TO_DIE, {"writer": "worker-1"}, id="a peer slow to die", marks=pytest.mark.slow),
     ],
-    ids=["killed", "staged", "own folder", "written by a peer", "slow to die", "a peer slow to die"],
 )
 def test_a_script_that_dies_in_mid_write_resumes_from_the_file_before(jobs, ending, arguments):
     run = start(jobs, ending, **arguments).wait()

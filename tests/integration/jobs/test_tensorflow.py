@@ -36,9 +36,8 @@ def test_a_custom_loop_trains_on_two_workers_whatever_the_proxy_variables_say(jo
     assert f"{run.result['metrics']['loss']:.4f}" in line_of(run, "worker-0", "Epoch 12")
 
 
-@pytest.mark.parametrize(
-    ("victim", "staging"), [("worker-1", "auto"), pytest.param("worker-0", "copy", marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("victim", "staging"), [("worker-1", "auto"), ("worker-0", "copy")])
 def test_after_a_worker_is_killed_all_resume_from_one_checkpoint(jobs, digits, victim, staging):
     command = f"{DIGITS_COMMAND} --pause 0.5"
     run = jobs.start(code=CUSTOM_LOOP, command=command, input_path=digits, workers=2, max_restarts=1, staging=staging)
@@ -51,6 +50,7 @@ def test_after_a_worker_is_killed_all_resume_from_one_checkpoint(jobs, digits, v
     assert run.result["metrics"]["accuracy"] >= 0.95
 
 
+@pytest.mark.slow
 def test_the_error_leads_with_the_killed_worker_and_not_the_peer_that_died_of_it(jobs, digits):
     run = jobs.start(code=CUSTOM_LOOP, command=f"{DIGITS_COMMAND} --epochs 100000", input_path=digits, workers=2)
     os.kill(run.until("[worker-1] Epoch 2/").report("worker-1").pid, signal.SIGKILL)

@@ -13,7 +13,7 @@ import pytest
 from airflow_tfsub import errors
 from tests.harness import scoring
 
-pytestmark = pytest.mark.xdist_group("spark")
+pytestmark = [pytest.mark.xdist_group("spark"), pytest.mark.slow]
 # Partitions of 1, 3, 5 and so on rows, which round-robin does not deal out evenly.
 UNEVEN = "SELECT /*+ REPARTITION(7, part) */ id, int(sqrt(id)) AS part, id % 40 AS user FROM range(:rows)"
 
@@ -154,7 +154,6 @@ def test_a_failure_has_sparks_cause_and_no_java_trace(queries, sql, message):
     )
 
 
-@pytest.mark.slow
 def test_the_result_feeds_a_jobs_shards_and_an_evaluation(queries, jobs, scoring_models):
     sql = "SELECT float(id % 5 - 2) AS a, 0F AS b, int(id % 5 > 2) AS clicked FROM range(100)"
     result = queries.data(sql, shards=2)

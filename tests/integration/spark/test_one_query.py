@@ -18,7 +18,7 @@ from airflow_tfsub.spec.sweep import SweepSpec
 from tests.harness.spark import ENDLESS, Queries, Spark
 from tests.harness.support import eventually, reserved_port
 
-pytestmark = pytest.mark.xdist_group("spark")
+pytestmark = [pytest.mark.xdist_group("spark"), pytest.mark.slow]
 FIRST, RETRY, CLEARED = TaskTry("a", 1, 1, 1), TaskTry("b", 2, 1, 1), TaskTry("c", 3, 3, 1)
 
 
@@ -133,7 +133,6 @@ def test_the_doctor_tries_the_executors_and_a_wrong_port_is_named(spark, cluster
         Queries(nobody, cluster).data("SELECT 1")
 
 
-@pytest.mark.slow
 def test_a_servers_token_is_sent_and_a_wrong_one_is_named(cluster, tmp_path):
     with Spark(tmp_path / "spark", "local[1]", settings={"spark.connect.authenticate.token": "a;b=c"}) as spark:
         # Only to this name does the client send a token without TLS.

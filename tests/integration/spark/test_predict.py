@@ -14,7 +14,7 @@ from airflow_tfsub.spark.outputs import TableOutput
 from tests.harness import scoring
 from tests.harness.serving import publish
 
-pytestmark = pytest.mark.xdist_group("spark")
+pytestmark = [pytest.mark.xdist_group("spark"), pytest.mark.slow]
 ROWS = pa.table({"id": ["x", "y", "z"], "item": [2, 0, 1], "word": ["é", "b", ""], "unused": [0.5, None, 1]})
 
 
@@ -26,9 +26,9 @@ def by_id(table):
     ("model", "rows", "arguments"),
     [
         ("softmax", scoring.clicks(3000), {"features": ["A", "b"]}),
-        pytest.param("sigmoid", scoring.clicks(50).select(["id", "a", "b"]), {}, marks=pytest.mark.slow),
-        pytest.param("named", ROWS, {}, marks=pytest.mark.slow),
-        pytest.param("named", ROWS, {"output_name": "loud"}, marks=pytest.mark.slow),
+        ("sigmoid", scoring.clicks(50).select(["id", "a", "b"]), {}),
+        ("named", ROWS, {}),
+        ("named", ROWS, {"output_name": "loud"}),
     ],
 )
 def test_its_answers_are_those_of_a_batch_prediction(queries, scoring_models, tmp_path, model, rows, arguments):
@@ -50,7 +50,6 @@ def scores_in(spark, table):
         return tables, sorted(row.output_0 for row in session.table(table).collect())
 
 
-@pytest.mark.slow
 def test_a_table_is_replaced_only_by_a_whole_one(spark, queries, scoring_models, monkeypatch):
     arguments = {"model": publish(queries.cluster, scoring_models / "linear"), "table": "spark_catalog.default.scores"}
 
@@ -72,7 +71,6 @@ def test_a_table_is_replaced_only_by_a_whole_one(spark, queries, scoring_models,
     assert scores_in(spark, "scores") == (["scores"], [10, 12])
 
 
-@pytest.mark.slow
 def test_a_table_is_where_the_session_began_whatever_the_function_has_chosen(spark, queries, scoring_models):
     def rows(spark):
         spark.sql("CREATE DATABASE other")
@@ -95,7 +93,6 @@ def test_a_table_of_somebody_else_and_a_missing_column_are_refused_before_the_qu
         queries.predict("SELECT 1 AS a, 2 AS b", model=version, table="ours", keep_columns="id")
 
 
-@pytest.mark.slow
 def test_each_python_worker_loads_the_model_once(queries, scoring_models, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import os, sys\n"

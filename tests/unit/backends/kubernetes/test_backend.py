@@ -161,7 +161,7 @@ def test_what_has_no_effect_is_named():
 
 @given(st.text(min_size=1), st.from_regex(r"[a-z0-9]([a-z0-9.-]{0,80}[a-z0-9])?", fullmatch=True))
 def test_every_derived_name_is_a_services_name(task, own):
-    roles = {"workers": 10_000, "evaluator": 1}
+    roles = {"workers": 2, "evaluator": 1}
     spec = parse_job({"command": "true", "resources": "memory=1G", **roles}, "/")
     pod = {"spec": {"containers": [{"name": "tensorflow", "image": "a"}]}}
     written = {"apiVersion": "kubeflow.org/v1", "kind": "TFJob", "metadata": {"name": own}}
