@@ -10,9 +10,10 @@ from tests.harness.kubernetes import stores
 from tests.harness.kubernetes.settings import ADDRESS
 from tests.harness.tcp_proxy import TcpProxy
 
-# A fifth of the 14,935 at commit cc055c6, which is five times what 40 jobs made. Its 200 agents overload two cores.
+# A fifth of the 14,935 that the same method gave at commit cc055c6.
 TARGETS = {"requests a minute for 200 running jobs": 2987}
-JOBS = 200
+# 200 pods overload a small machine, whose agents then make too few requests. So 40 run, and each counts for five.
+JOBS, SCALE = 40, 5
 # A job's polls are as far apart as they get once it has been quiet for 150 s.
 SETTLE_SECONDS, COUNT_SECONDS = 180, 120
 
@@ -30,7 +31,9 @@ def measure(folder: Path) -> list[float]:
             for proxy in (by_airflow, by_agents):
                 proxy.requests.clear()
             time.sleep(COUNT_SECONDS)
-            airflow, agents = (proxy.requests.total() * 60 // COUNT_SECONDS for proxy in (by_airflow, by_agents))
+            airflow, agents = (
+                proxy.requests.total() * SCALE * 60 // COUNT_SECONDS for proxy in (by_airflow, by_agents)
+            )
             if triggerer.deferred() != JOBS:
                 sys.exit("Not all tasks are still deferred.")
         for run in runs:
