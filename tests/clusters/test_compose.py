@@ -127,5 +127,6 @@ def test_its_commands_bring_up_an_airflow_that_trains_on_its_hadoop(tmp_path):
         assert eventually(lambda: run.links("prepare"), interval=1)["YARN application"].startswith(
             "http://hadoop:8088/"
         )
-        run.until("train", "success", "failed", "upstream_failed").until("export", "success", "upstream_failed")
+        run.until("approve", "awaiting_input", "upstream_failed").approve("approve", tmp_path / "airflow.log")
+        run.until("export", "success", "failed", "upstream_failed")
         assert run.result("export")["uri"] == "hdfs:///user/airflow/tfsub/models/requested_digits/1"

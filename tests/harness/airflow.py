@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import secrets
 import subprocess
 import sys
@@ -123,6 +124,13 @@ class DagRun:
     def until(self, name, *states):
         eventually(lambda: self.task(name)["state"] in states, 240, self.airflow.pace)
         return self
+
+    def approve(self, name, scheduler_log):
+        """Answer an ApprovalOperator that awaits input."""
+        # Airflow fails a task that is resumed before its scheduler has heard of the pause. No person is that fast.
+        eventually(lambda: re.search(f"executor event .*task_id='{name}'", scheduler_log.read_text()))
+        answer = {"chosen_options": ["Approve"], "params_input": {}}
+        self.airflow.call(f"{self.path}/taskInstances/{name}/-1/hitlDetails", answer, "PATCH")
 
     def end(self, seconds=280):
         """Each task's state and number of tries."""

@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 
 from airflow_tfsub.models.metrics import format_metric
 from tests.harness.airflow import DagRun
-from tests.harness.support import eventually, http
+from tests.harness.support import http
 
 pytestmark = [pytest.mark.xdist_group("examples"), pytest.mark.timeout(600)]
 WELL = ("success", 1)
@@ -26,9 +26,7 @@ def test_a_value_from_the_form_stays_text_and_the_export_waits_for_approval(airf
         None,
         False,
     )
-    # Airflow fails a task that is resumed before its scheduler has heard of the pause. No person is that fast.
-    eventually(lambda: re.search("executor event .*task_id='approve'", (airflow.home / "scheduler.log").read_text()))
-    airflow.call(request, {"chosen_options": ["Approve"], "params_input": {}}, "PATCH")
+    run.approve("approve", airflow.home / "scheduler.log")
     assert set(run.end().values()) == {WELL}
     assert run.result("export")["uri"].startswith(str(airflow.workspaces[1]))
     assert (
