@@ -193,6 +193,9 @@ def test_another_connection_of_the_dag_that_cannot_be_read_does_not_hide_the_err
     airflow.call("variables", {"key": "tfsub_dags_on.a_lost_one", "value": "unlaunched"})
     run = airflow.trigger("unlaunched")
     run.end()
+    # Only a task with an earlier try looks on the DAG's other connections.
+    run.clear("requirement")
+    assert run.end()["requirement"] == ("failed", 2)
     browser.open_tab(run, "requirement")
     expect(browser.frame.locator("#error")).to_contain_text("absent-1.0")
     expect(browser.frame.locator("main")).to_contain_text("Connection a_lost_one cannot be read")
