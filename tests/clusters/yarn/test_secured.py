@@ -40,8 +40,9 @@ def test_the_main_job_runs_past_its_tokens_first_renewal(yarn, testbed, tmp_path
     keytab = str(testbed.state / f"{USER}.keytab")
     with_keytab = {"login": None, "kerberos": None, "principal": PRINCIPAL, "keytab": keytab, "service_keytab": keytab}
     cluster = yarn.open(**with_keytab) if login == "keytab" else yarn.cluster
-    # The test's own view of the cluster logs in now, and keeps its cookies.
     assert ailments(yarn.cluster) == {}
+    # The test's own view of the cluster logs in now, on this thread, and keeps its cookies.
+    yarn.applications()
     yarn.store.make_folder(yarn.root)
     if login == "keytab":
         no_ticket()
